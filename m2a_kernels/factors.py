@@ -1,0 +1,16 @@
+"""The default shapes of the Kronecker factors."""
+
+import math
+
+
+def factor_shapes(d_in: int, d_out: int) -> tuple[int, int, int, int]:
+    """Return (p, q, m, n) for a Kronecker term, so that c is [p, m] and a table's row is [q, n].
+
+    As in the M2A paper, q = m, so an id costs d_out numbers and c costs d_in. It is the largest common divisor of the
+    widths that is at most the square root of the narrower one: 768 features are read as 32×24.
+    """
+    if d_in < 1 or d_out < 1:
+        raise ValueError(f"d_in is {d_in} and d_out is {d_out}; expected both to be at least 1")
+    common = math.gcd(d_in, d_out)
+    q = max(size for size in range(1, math.isqrt(min(d_in, d_out)) + 1) if common % size == 0)
+    return d_in // q, q, q, d_out // q

@@ -1,0 +1,68 @@
+"""What a caller hands to the operation: adapter terms, and projections made of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(eq=False)
+class LoRA:
+    """The term scale · gate[i] · dropout(x[i]) Aᵀ Bᵀ for sample i.
+
+    Args:
+        a: [r, d_in]
+        b: [d_out, r]
+        dropout: the chance of dropping each element of x. It always applies, so pass 0 in evaluation.
+        gate: [batch], without a gradient. Samples whose gate is 0 are skipped.
+    """
+
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
+    dropout: float = 0.0
+    gate: Tensor | None = None
+
+
+@dataclass(eq=False)
+class Kron:
+    """The term scale · x[i] kron(c, d[ids[i]]) for sample i, with p·q = d_in and m·n = d_out.
+
+    Args:
+        c: [p, m], shared by all ids
+        d: [rows, q, n], one row for each id
+        ids: [batch], −1 for a sample without this term
+    """
+
+    c: Tensor
+    d: Tensor
+    ids: Tensor
+    scale: float = 1.0
+
+
+@dataclass(eq=False)
+class Projection:
+    """One output of `m2a_projections`: x Wᵀ + bias, or `base`, or nothing, plus the adapter terms.
+
+    Args:
+        weight: [d_out, d_in]
+        bias: [d_out]
+        base: another layer's output, [..., d_out], in place of weight and bias
+    """
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    lora: Sequence[LoRA] = ()
+    kron: Sequence[Kron] = ()
+    base: Tensor | None = None
+
+
+def output_width(projection: Projection) -> int:
+    """Return d_out, as told by the first part that the projection has."""
+    if projection.weight is not None:
+        return projection.weight.shape[0]
+    if projection.base is not None:
+        return projection.base.shape[-1]
+    if projection.lora:
+        return projection.lora[0].b.shape[0]
+    return projection.kron[0].c.shape[1] * projection.kron[0].d.shape[2]

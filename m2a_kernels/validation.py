@@ -1,0 +1,185 @@
+"""Check the public functions' arguments once, and put them in the form that backends trust."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from m2a_kernels.call import Call
+from m2a_kernels.dropout import draw_seeds
+from m2a_kernels.terms import Kron, LoRA, Projection, output_width
+
+SCHEDULES = ("auto", "beside", "inside")
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32)
+
+
+def make_call(
+    x: Tensor, projections: Sequence[Projection], cu_seqlens: Tensor | None, schedule: str, *, numbered: bool
+) -> Call:
+    """Validate and normalise a call. With `numbered`, errors name an argument as part of `projections[i]`."""
+    if schedule not in SCHEDULES:
+        raise ValueError(f"schedule is {schedule!r}; expected one of {SCHEDULES}")
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; expected a tensor")
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"x has dtype {x.dtype}; expected one of {_FLOATS}")
+    if x.ndim not in ((2, 3) if cu_seqlens is None else (2,)) or x.shape[-1] == 0:
+        raise ValueError(
+            f"x has shape {list(x.shape)}; expected [batch, seq, d_in], [batch, d_in], "
+            "or [tokens, d_in] with cu_seqlens"
+        )
+    _check_list("projections", projections, Projection)
+    if not projections:
+        raise ValueError("projections is empty; expected at least one Projection")
+
+    if cu_seqlens is None:
+        samples, seq_len = x.shape[0], x.shape[1] if x.ndim == 3 else 1
+    else:
+        _check_tensor("cu_seqlens", cu_seqlens, ["segments + 1"], _INTEGERS, x.device)
+        if cu_seqlens.shape[0] == 0:
+            raise ValueError("cu_seqlens is empty; expected [segments + 1] boundaries, starting at 0")
+        samples, seq_len = cu_seqlens.shape[0] - 1, 0
+        cu_seqlens = _as(cu_seqlens, torch.int32)
+
+    kind = x.device.type
+    autocast = x.dtype != torch.float64 and kind != "meta" and torch.is_autocast_enabled(kind)
+    dtype = torch.get_autocast_dtype(kind) if autocast else x.dtype
+    dtypes = _FLOATS[:3] if autocast else (dtype,)
+    for index, projection in enumerate(projections):
+        _check_projection(f"projections[{index}]." if numbered else "", projection, x, samples, dtypes)
+
+    loras = [term for projection in projections for term in projection.lora]
+    factors = [factor for term in loras for factor in (term.a, term.b)]
+    factors += [factor for projection in projections for term in projection.kron for factor in (term.c, term.d)]
+    uniform = all(factor.dtype == dtype for factor in factors)
+    factor_dtype = dtype if uniform or dtype == torch.float64 else torch.float32
+    return Call(
+        x=_as(x, dtype).flatten(0, -2),
+        projections=[_normalise(projection, dtype, factor_dtype) for projection in projections],
+        seq_len=seq_len,
+        cu_seqlens=cu_seqlens,
+        seeds=draw_seeds(len(loras), x.device) if any(term.dropout > 0 for term in loras) else None,
+        schedule=schedule,
+    )
+
+
+def _check_projection(
+    prefix: str, projection: Projection, x: Tensor, samples: int, dtypes: tuple[torch.dtype, ...]
+) -> None:
+    d_in, device = x.shape[-1], x.device
+    factor_dtypes = dtypes if torch.float32 in dtypes else (*dtypes, torch.float32)
+    _check_list(f"{prefix}lora", projection.lora, LoRA)
+    _check_list(f"{prefix}kron", projection.kron, Kron)
+
+    d_out: int | str = "d_out"
+    if projection.weight is not None:
+        if projection.base is not None:
+            raise ValueError(f"{prefix}base and {prefix}weight are both given; base stands in for weight and bias")
+        _check_tensor(f"{prefix}weight", projection.weight, [d_out, d_in], dtypes, device)
+        d_out = projection.weight.shape[0]
+        if projection.bias is not None:
+            _check_tensor(f"{prefix}bias", projection.bias, [d_out], dtypes, device)
+    elif projection.bias is not None:
+        raise ValueError(f"{prefix}bias is given without {prefix}weight")
+    elif projection.base is not None:
+        _check_tensor(f"{prefix}base", projection.base, [*x.shape[:-1], d_out], dtypes, device)
+        d_out = projection.base.shape[-1]
+    elif not projection.lora and not projection.kron:
+        raise ValueError(f"{prefix}lora and {prefix}kron are empty, and there is no weight or base to give d_out")
+
+    for index, lora in enumerate(projection.lora):
+        name = f"{prefix}lora[{index}]"
+        _check_tensor(f"{name}.a", lora.a, ["r", d_in], factor_dtypes, device)
+        if lora.a.shape[0] == 0:
+            raise ValueError(f"{name}.a has shape {list(lora.a.shape)}; expected a rank of at least 1")
+        _check_tensor(f"{name}.b", lora.b, [d_out, lora.a.shape[0]], factor_dtypes, device)
+        d_out = lora.b.shape[0]
+        _check_number(f"{name}.scale", lora.scale)
+        _check_number(f"{name}.dropout", lora.dropout)
+        if not 0 <= lora.dropout < 1:
+            raise ValueError(f"{name}.dropout is {lora.dropout}; expected at least 0 and less than 1")
+        if lora.gate is not None:
+            _check_tensor(f"{name}.gate", lora.gate, [samples], (*_FLOATS, *_INTEGERS, torch.bool), device)
+            if lora.gate.requires_grad and torch.is_grad_enabled():
+                raise ValueError(f"{name}.gate requires a gradient, but gates get none; pass gate.detach()")
+
+    for index, kron in enumerate(projection.kron):
+        name = f"{prefix}kron[{index}]"
+        _check_tensor(f"{name}.c", kron.c, ["p", "m"], factor_dtypes, device)
+        _check_tensor(f"{name}.d", kron.d, ["rows", "q", "n"], factor_dtypes, device)
+        _check_tensor(f"{name}.ids", kron.ids, [samples], _INTEGERS, device)
+        _check_number(f"{name}.scale", kron.scale)
+        (p, m), (rows, q, n) = kron.c.shape, kron.d.shape
+        d_out = m * n if isinstance(d_out, str) else d_out
+        if p * q != d_in or m * n != d_out:
+            raise ValueError(
+                f"{name}.c is [p, m] = {[p, m]} and {name}.d is [rows, q, n] = {[rows, q, n]}, which map "
+                f"p·q = {p * q} to m·n = {m * n} features; expected {d_in} to {d_out}"
+            )
+        if rows == 0 and samples > 0:
+            raise ValueError(f"{name}.d has shape {[rows, q, n]}; expected at least one row, or leave the term out")
+
+    if output_width(projection) == 0:
+        raise ValueError(f"{prefix}d_out is 0; expected at least one output feature")
+
+
+def _check_list(name: str, items: Sequence[object], kind: type) -> None:
+    if not isinstance(items, (list, tuple)):
+        raise TypeError(f"{name} is a {type(items).__name__}; expected a list, such as [{kind.__name__}(...)]")
+    for index, item in enumerate(items):
+        if not isinstance(item, kind):
+            raise TypeError(f"{name}[{index}] is a {type(item).__name__}; expected a {kind.__name__}")
+
+
+def _check_number(name: str, value: float) -> None:
+    if not isinstance(value, (int, float)):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a Python number")
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} is {value}; expected a finite number")
+
+
+def _check_tensor(
+    name: str, tensor: Tensor, shape: Sequence[int | str], dtypes: tuple[torch.dtype, ...], device: torch.device
+) -> None:
+    """A string in `shape` names a size that may be anything."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+    fits = tensor.ndim == len(shape)
+    for size, expected in zip(tensor.shape, shape, strict=False):
+        fits = fits and (isinstance(expected, str) or size == expected)
+    if not fits:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{', '.join(map(str, shape))}]")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}; expected {' or '.join(map(str, dtypes))}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}; expected x's device, {device}")
+
+
+def _normalise(projection: Projection, dtype: torch.dtype, factor_dtype: torch.dtype) -> Projection:
+    weight = None if projection.weight is None else projection.weight.to(dtype)
+    if weight is not None and not (weight.stride(1) == 1 and weight.stride(0) >= weight.shape[1]):
+        transposed = weight.stride(0) == 1 and weight.stride(1) >= weight.shape[0]
+        weight = weight if transposed else weight.contiguous()
+    lora = [
+        LoRA(
+            _as(term.a, factor_dtype),
+            _as(term.b, factor_dtype),
+            float(term.scale),
+            float(term.dropout),
+            None if term.gate is None else _as(term.gate, torch.float32),
+        )
+        for term in projection.lora
+    ]
+    kron = [
+        Kron(_as(term.c, factor_dtype), _as(term.d, factor_dtype), _as(term.ids, torch.int64), float(term.scale))
+        for term in projection.kron
+    ]
+    bias = None if projection.bias is None else _as(projection.bias, dtype)
+    base = None if projection.base is None else _as(projection.base, dtype).flatten(0, -2)
+    return Projection(weight, bias, lora, kron, base)
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
