@@ -1,0 +1,1 @@
+"""Benchmarks: the cases, the rivals, and timing in turns."""

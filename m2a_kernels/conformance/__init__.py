@@ -1,0 +1,18 @@
+"""The checks that every backend must pass. They ship with the package, so that `m2a check` can run them anywhere."""
+
+import functools
+from collections.abc import Callable
+
+from m2a_kernels.conformance.accuracy import check_case
+from m2a_kernels.conformance.cases import CASES, WIDE_CASES
+from m2a_kernels.conformance.hazards import HAZARDS
+from m2a_kernels.conformance.problem import Target
+
+__all__ = ["CHECKS", "WIDE_CHECKS", "Target"]
+
+Check = Callable[[Target], None]
+
+# Each check raises AssertionError when the target fails it.
+CHECKS: dict[str, Check] = {name: functools.partial(check_case, case) for name, case in CASES.items()} | HAZARDS
+# At the widths of real models: too slow for an interpreter.
+WIDE_CHECKS: dict[str, Check] = {name: functools.partial(check_case, case) for name, case in WIDE_CASES.items()}

@@ -1,0 +1,87 @@
+"""The shapes and options on which backends are compared with the dense formula."""
+
+from dataclasses import dataclass
+
+Shape = tuple[int, int, int, int]  # p, q, m, n
+
+
+@dataclass(frozen=True)
+class Output:
+    """One projection. `source` is "weight", "transposed", "base" or "none"; `gated` lists the gated LoRA terms."""
+
+    d_out: int
+    ranks: tuple[int, ...] = ()
+    kron: tuple[Shape, ...] = ()
+    source: str = "weight"
+    bias: bool = True
+    gated: tuple[int, ...] = ()
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Case:
+    """A call. `lengths` has each sample's tokens; `frozen` names the tensors that get no gradient."""
+
+    d_in: int
+    outputs: tuple[Output, ...]
+    lengths: tuple[int, ...] = (9, 9, 9, 9)
+    packed: bool = False
+    fp32_factors: bool = False
+    frozen: tuple[str, ...] = ()
+    ids: tuple[int, ...] = (2, -1, 0, 2, 4, 1)  # repeated to fill the batch, and rotated for each further term
+
+
+_SMALL = (8, 6, 6, 8)
+_TWO = Output(48, (8,), (_SMALL, _SMALL))
+_GATED = Output(48, (8, 5), (_SMALL, _SMALL), gated=(1,))
+_DROPPED = Output(48, (8, 5), (_SMALL,), gated=(1,), dropout=0.25)
+_PAPER = (32, 24, 24, 32)
+
+CASES = {
+    "padded": Case(48, (_TWO,)),
+    "packed": Case(48, (_GATED,), (0, 5, 1, 0, 19, 3, 0), packed=True),
+    "one_token": Case(48, (_GATED,), (1,) * 19),
+    "long_segments": Case(48, (_TWO,), (150, 150, 150)),
+    "long_packed": Case(48, (_DROPPED,), (140, 0, 3, 70), packed=True),
+    "paper_shape": Case(768, (Output(768, (16,), (_PAPER, _PAPER)),), (5, 5, 5)),
+    "odd_widths": Case(35, (Output(33, (3,), ((7, 5, 3, 11),)),)),
+    "prime_widths": Case(37, (Output(29, (1,), ((37, 1, 1, 29), (1, 37, 29, 1)), bias=False),)),
+    "mixed_shapes": Case(48, (Output(80, (20, 1), (((12, 4, 4, 20)), (3, 16, 5, 16), (12, 4, 4, 20))),)),
+    "five_attributes": Case(48, (Output(48, (4,), (_SMALL,) * 5),)),
+    "large_rank": Case(48, (Output(48, (136,), (_SMALL,)),)),
+    "gates": Case(48, (_GATED,)),
+    "dropout": Case(48, (_DROPPED,)),
+    "no_terms": Case(48, (Output(40),)),
+    "lora_only": Case(48, (Output(72, (8,)),)),
+    "kron_only": Case(48, (Output(48, (), (_SMALL,)),)),
+    "adapters_alone": Case(48, (Output(48, (8,), (_SMALL, _SMALL), "none"),)),
+    "kron_alone": Case(48, (Output(48, (), (_SMALL,), "none"),)),
+    "added_to_base": Case(48, (Output(48, (8,), (_SMALL,), "base"),)),
+    "transposed_weight": Case(48, (Output(48, (8,), (_SMALL,), "transposed"),)),
+    "query_key_value": Case(48, (_DROPPED, Output(24), Output(24, (8, 5), ((12, 4, 4, 6),), gated=(1,), dropout=0.1))),
+    "mixed_sources": Case(
+        48, (Output(48, (4,), (_SMALL,), "base"), _TWO, Output(16, (3,), (), "none")), (20, 2, 11), packed=True
+    ),
+    "fp32_factors": Case(48, (_GATED,), fp32_factors=True),
+    "all_unknown": Case(48, (_TWO,), ids=(-1,)),
+    "all_alike": Case(48, (_TWO,), (6,) * 7, ids=(3,)),
+    "frozen_input": Case(48, (_TWO,), frozen=("x", "weight", "bias")),
+    "only_tables_train": Case(48, (_TWO,), frozen=("x", "weight", "bias", "a", "b", "c")),
+    "only_input_trains": Case(48, (_GATED,), frozen=("weight", "bias", "a", "b", "c", "d")),
+    "half_of_each_term_trains": Case(48, (_DROPPED,), frozen=("a", "d")),
+    "empty_batch": Case(48, (_GATED,), ()),
+    "empty_segments": Case(48, (_GATED,), (0, 0), packed=True),
+}
+
+_BASE = ("weight", "bias")
+WIDE_CASES = {
+    "width_384": Case(384, (Output(384, (16, 16), ((24, 16, 16, 24),) * 2, gated=(1,)),) * 2, (37,) * 6),
+    "width_768": Case(768, (Output(768, (128,), (_PAPER, _PAPER)),), (300,) * 4, fp32_factors=True, frozen=_BASE),
+    "width_768_packed": Case(
+        768, (Output(768, (16, 16), (_PAPER,), gated=(1,), dropout=0.1),), (513, 1, 0, 200, 17), packed=True
+    ),
+    "width_768_decoding": Case(768, (Output(768, (128,), (_PAPER, _PAPER)),), (1,) * 8, frozen=_BASE),
+    "width_4096": Case(4096, (Output(1024, (16,), ((128, 32, 32, 32),)),), (130, 130), frozen=_BASE),
+    "width_14336_out": Case(256, (Output(14336, (8,), ((16, 16, 64, 224),)),), (3, 3), frozen=_BASE, ids=(1, 0)),
+    "width_14336_in": Case(14336, (Output(256, (8,), ((224, 64, 16, 16),)),), (3, 3), frozen=_BASE, ids=(1, 0)),
+}

@@ -1,0 +1,183 @@
+"""Checks of behaviour beyond accuracy: strides, aliasing, repeatability, isolation and autocast."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from m2a_kernels.conformance.cases import CASES
+from m2a_kernels.conformance.problem import Problem, Target, differentiate, make_problem, project, solve
+
+
+def strided_inputs(target: Target) -> None:
+    """Sliced and transposed arguments give exactly the result of contiguous ones."""
+    problem = make_problem(CASES["gates"], target)
+    expected = solve(problem, target)
+    problem.x = _transposed(problem.x)
+    problem.dys = [_sliced(dy) for dy in problem.dys]
+    projection = problem.projections[0]
+    assert projection.weight is not None and projection.bias is not None
+    projection.weight, projection.bias = _sliced(projection.weight), _sliced(projection.bias)
+    for lora in projection.lora:
+        lora.a, lora.b = _transposed(lora.a), _sliced(lora.b)
+        lora.gate = None if lora.gate is None else _sliced(lora.gate)
+    for kron in projection.kron:
+        kron.c, kron.d, kron.ids = _sliced(kron.c), _transposed(kron.d), _sliced(kron.ids).int()
+    actual = solve(problem, target)
+    # PyTorch's own products and sums may round differently for another layout.
+    loose = list(actual) if target.backend == "reference" else ["0.weight", "0.bias"]
+    for name in loose:
+        _expect_close(name, actual.pop(name), expected.pop(name), target)
+    _expect_same(actual, expected)
+
+
+def misaligned_inputs(target: Target) -> None:
+    """Contiguous tensors may start anywhere in their storage, as they do in a flat buffer of parameters."""
+    problem = make_problem(CASES["padded"], target)
+    expected = solve(problem, target)
+    problem.x, problem.dys = _shifted(problem.x), [_shifted(dy) for dy in problem.dys]
+    projection = problem.projections[0]
+    assert projection.weight is not None
+    projection.weight = _shifted(projection.weight)
+    for lora in projection.lora:
+        lora.a, lora.b = _shifted(lora.a), _shifted(lora.b)
+    for kron in projection.kron:
+        kron.c, kron.d, kron.ids = _shifted(kron.c), _shifted(kron.d), _shifted(kron.ids)
+    for name, value in solve(problem, target).items():
+        _expect_close(name, value, expected[name], target)
+
+
+def expanded_gradient(target: Target) -> None:
+    """`y.sum()` sends back a gradient whose strides are 0."""
+    problem = make_problem(CASES["padded"], target)
+    problem.dys = [torch.ones_like(dy) for dy in problem.dys]
+    expected = solve(problem, target)
+    problem.dys = [dy.new_ones(()).expand(dy.shape) for dy in problem.dys]
+    for name, value in solve(problem, target).items():
+        _expect_close(name, value, expected[name], target)
+
+
+def inputs_survive(target: Target) -> None:
+    """Nothing that the caller owns is overwritten: the incoming gradient may also feed a residual branch."""
+    problem = make_problem(CASES["mixed_sources"], target)
+    owned = problem.leaves | {f"dy{number}": dy for number, dy in enumerate(problem.dys)}
+    before = {name: tensor.detach().clone() for name, tensor in owned.items()}
+    solve(problem, target)
+    _expect_same(owned, before)
+
+
+def repeatable(target: Target) -> None:
+    problem = make_problem(CASES["long_packed"], target)
+    _expect_same(solve(problem, target), solve(problem, target))
+
+
+def without_gradients(target: Target) -> None:
+    """Inference, which keeps nothing for a backward pass, computes what training does."""
+    problem = make_problem(CASES["gates"], target)
+    expected = solve(problem, target)["0.y"]
+    with torch.inference_mode():
+        _expect_close("y", project(problem, target)[0], expected, target)
+
+
+def nan_stays_in_its_sample(target: Target) -> None:
+    for name, bad in (("gates", slice(1, 2)), ("packed", slice(5, 6)), ("one_token", slice(2, 3))):
+        problem = make_problem(CASES[name], target)
+        expected = solve(problem, target)
+        with torch.no_grad():
+            problem.x[bad] = problem.dys[0][bad] = torch.nan
+        actual = solve(problem, target)
+        if not actual["0.y"][bad].isnan().all():
+            raise AssertionError(f"{name}: the NaN in a sample did not reach its own output")
+        for key in ("0.y", "x"):
+            actual[key][bad] = expected[key][bad]
+            _expect_same({key: actual[key]}, {key: expected[key]})
+
+
+def nan_in_unused_rows(target: Target) -> None:
+    """Neither the first row nor the last stands in for id −1."""
+    problem = make_problem(replace(CASES["padded"], ids=(2, -1, 1, 2)), target)
+    expected = solve(problem, target)
+    with torch.no_grad():
+        for kron in problem.projections[0].kron:
+            kron.d[0] = kron.d[-1] = torch.nan
+    _expect_same(solve(problem, target), expected)
+
+
+def nan_stays_with_its_id(target: Target) -> None:
+    problem = make_problem(CASES["padded"], target)
+    expected = solve(problem, target)
+    kron = problem.projections[0].kron[0]
+    with torch.no_grad():
+        kron.d[0] = torch.nan
+    actual, others = solve(problem, target), kron.ids != 0
+    for key in ("0.y", "x"):
+        _expect_same({key: actual[key][others]}, {key: expected[key][others]})
+
+
+def autocast(target: Target) -> None:
+    """Autocast on fp32 tensors computes in half precision, and every gradient stays fp32."""
+    if target.dtype not in (torch.bfloat16, torch.float16):
+        return
+    problem = make_problem(CASES["gates"], replace(target, dtype=torch.float32))
+    expected = solve(problem, replace(target, backend="reference"))
+    actual = _solve_in_autocast(problem, target)
+    for name, value in actual.items():
+        if value.dtype != (target.dtype if name == "0.y" else torch.float32):
+            raise AssertionError(f"{name} has dtype {value.dtype} under autocast to {target.dtype}")
+        _expect_close(name, value, expected[name], target)
+
+    problem.dys[0][0, 0, 0] = torch.inf  # A loss scaler must see an overflow.
+    for name, value in _solve_in_autocast(problem, target).items():
+        if name != "0.y" and value.isfinite().all() and not name.startswith("0.kron1"):  # sample 0 has no second id
+            raise AssertionError(f"an infinite incoming gradient left the gradient of {name} finite")
+
+
+HAZARDS: dict[str, Callable[[Target], None]] = {
+    check.__name__: check
+    for check in (
+        strided_inputs,
+        misaligned_inputs,
+        expanded_gradient,
+        inputs_survive,
+        repeatable,
+        without_gradients,
+        nan_stays_in_its_sample,
+        nan_in_unused_rows,
+        nan_stays_with_its_id,
+        autocast,
+    )
+}
+
+
+def _solve_in_autocast(problem: Problem, target: Target) -> dict[str, Tensor]:
+    def forward() -> list[Tensor]:
+        with torch.autocast(target.device.type, target.dtype):
+            return project(problem, target)
+
+    return differentiate(problem, forward)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def _sliced(tensor: Tensor) -> Tensor:
+    return torch.stack([tensor, torch.zeros_like(tensor)], dim=-1)[..., 0]
+
+
+def _shifted(tensor: Tensor) -> Tensor:
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view_as(tensor)
+
+
+def _expect_same(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    for name, value in actual.items():
+        if not torch.equal(value, expected[name]):
+            raise AssertionError(f"{name} changed, by up to {(value - expected[name]).abs().max().item():.3g}")
+
+
+def _expect_close(name: str, actual: Tensor, expected: Tensor, target: Target) -> None:
+    """Allow the few roundings by which two orders of the same sums differ."""
+    difference, size = (actual.double() - expected.double()).norm().item(), expected.double().norm().item()
+    if not difference <= 4 * torch.finfo(target.dtype).eps * size:
+        raise AssertionError(f"{name} differs by {difference / size:.3g} of its size")

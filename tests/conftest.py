@@ -1,0 +1,11 @@
+import os
+
+import torch
+from hypothesis import settings
+
+# Triton reads this when a kernel is defined, so it must be set before any is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")

@@ -1,0 +1,40 @@
+"""The one conformance suite, on every backend that this machine can run."""
+
+import pytest
+import torch
+
+from m2a_kernels.conformance import CHECKS, WIDE_CHECKS, Target
+
+CPU = torch.device("cpu")
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+SCHEDULES = ("beside", "inside")
+
+
+def targets(backend, device, dtypes, schedules=("auto",)):
+    return [Target(backend, device, dtype, schedule) for dtype in dtypes for schedule in schedules]
+
+
+def label(target):
+    return f"{target.backend}-{target.device.type}-{str(target.dtype).removeprefix('torch.')}-{target.schedule}"
+
+
+REFERENCE = targets("reference", CPU, (torch.float64, FP32, BF16, FP16))
+if torch.cuda.is_available():
+    GPU = torch.device("cuda", 0)
+    NATIVE = targets("triton", GPU, (FP32, BF16, FP16), SCHEDULES) + targets("cuda", GPU, (FP32, BF16, FP16))
+    INTERPRETED = []
+else:
+    NATIVE = []
+    INTERPRETED = targets("triton", CPU, (FP32, FP16), SCHEDULES)  # The interpreter's bf16 products are wrong.
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("target", REFERENCE + NATIVE + INTERPRETED, ids=label)
+def test_backend_conforms(target, check):
+    CHECKS[check](target)
+
+
+@pytest.mark.parametrize("check", WIDE_CHECKS)
+@pytest.mark.parametrize("target", targets("reference", CPU, (FP32,)) + NATIVE, ids=label)
+def test_backend_conforms_at_real_widths(target, check):
+    WIDE_CHECKS[check](target)
