@@ -1,0 +1,144 @@
+"""The settings that decide which modules a wrapped model has."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+STORAGES = ("table", "projected")
+UNKNOWN = ("general", "mean", "random")
+
+
+@dataclass
+class M2AConfig:
+    """Settings for `get_m2a_model`. The modules and scales default to the M2A paper's.
+
+        ΔW(sample) = coarse_scale·w_c + fine_scale·Σ_known C_a ⊗ D_a[id_a] + general_scale·(unknown ids)·w_g
+
+    Args:
+        attributes: for each attribute, in the order of the id columns, how many ids it has or a list of their names.
+            With none, the model is plain LoRA.
+        rank: of the coarse and the general LoRA
+        storage: "table" keeps each id's D for every projection. "projected" keeps `id_dim` numbers for an id, and
+            each projection maps them to its D.
+        coarse_targets, fine_targets: module names, or their last dotted parts. None means the paper's: query, value
+            and the first feed-forward layer for coarse; query and value for fine. An empty list means none.
+        factor_shapes: (p, q, m, n) by target name, where C is [p, m] and D is [q, n]
+        fine_scale: 1/(2K) for K attributes, unless given
+        general_scale: `fine_scale`, unless given
+        dropout: on the input of each LoRA, in training mode
+        hide_rate: the chance that each id is treated as unknown in training mode. The general module learns only
+            from unknown ids.
+        unknown: what serves an unknown id in evaluation mode: the "general" module, the "mean" of the attribute's
+            fine modules, or a "random" one
+        logit_bias: also learn a bias on a classifier's logits for each id
+        train_backbone: train and save the backbone too (the paper's M2A‡)
+        head_modules: modules that train in full and are saved. None means a classifier's head and pooler.
+        coarse: "lora", or "kron" for the ablation with KronA as the coarse module
+        general: False leaves the general module out, so that an unknown id adds nothing
+        without_attributes: attributes that keep their id column and count in K, but get no modules
+    """
+
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    rank: int = 16
+    storage: str = "table"
+    id_dim: int = 16
+    coarse_targets: Sequence[str] | None = None
+    fine_targets: Sequence[str] | None = None
+    factor_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    coarse_scale: float = 0.5
+    fine_scale: float | None = None
+    general_scale: float | None = None
+    dropout: float = 0.0
+    hide_rate: float = 0.0
+    unknown: str = "general"
+    logit_bias: bool = False
+    train_backbone: bool = False
+    head_modules: Sequence[str] | None = None
+    coarse: str = "lora"
+    general: bool = True
+    without_attributes: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        attributes = {} if self.attributes is None else self.attributes
+        if not isinstance(attributes, Mapping) or not all(isinstance(name, str) and name for name in attributes):
+            raise TypeError(f"attributes is {attributes!r:.200}; expected a dict such as {{'user': 1000}}")
+        self.attributes = {name: _count_or_names(name, ids) for name, ids in attributes.items()}
+
+        self.rank = _positive("rank", self.rank)
+        self.id_dim = _positive("id_dim", self.id_dim)
+        check_choice("storage", self.storage, STORAGES)
+        check_choice("unknown", self.unknown, UNKNOWN)
+        check_choice("coarse", self.coarse, ("lora", "kron"))
+        check_chance("hide_rate", self.hide_rate)
+        check_chance("dropout", self.dropout)
+        if self.dropout == 1:
+            raise ValueError("dropout is 1, which drops everything; expected less than 1")
+        for name in ("coarse_scale", "fine_scale", "general_scale"):
+            scale = getattr(self, name)
+            if (scale is not None or name == "coarse_scale") and not (isinstance(scale, Real) and math.isfinite(scale)):
+                raise ValueError(f"{name} is {scale!r}; expected a finite number")
+        for name in ("coarse_targets", "fine_targets", "head_modules", "without_attributes"):
+            if (names := getattr(self, name)) is not None:
+                setattr(self, name, [names] if isinstance(names, str) else list(names))
+
+        for name in self.without_attributes:
+            check_choice("an entry of without_attributes", name, tuple(self.attributes))
+        for name, shape in self.factor_shapes.items():
+            if not isinstance(shape, Sequence) or len(shape) != 4:
+                raise ValueError(f"factor_shapes[{name!r}] is {shape!r}; expected (p, q, m, n)")
+        self.factor_shapes = {
+            name: [_positive(f"a size in factor_shapes[{name!r}]", size) for size in shape]
+            for name, shape in self.factor_shapes.items()
+        }
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many ids each attribute has, removed ones included."""
+        return {name: ids if isinstance(ids, int) else len(ids) for name, ids in self.attributes.items()}
+
+
+def active_attributes(config: M2AConfig) -> list[str]:
+    """Return the attributes that get modules."""
+    return [name for name in config.attributes if name not in config.without_attributes]
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {choices}")
+
+
+def check_chance(name: str, value: float) -> None:
+    if not isinstance(value, (int, float)) or not 0 <= value <= 1:
+        raise ValueError(f"{name} is {value!r}; expected a number from 0 to 1")
+
+
+def as_list(values: Any) -> list[Any]:
+    """Return plain Python values from a list, an array, a tensor, a column or a single value."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    return [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
+
+
+def _positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1")
+    return int(value)
+
+
+def _count_or_names(attribute: str, ids: Any) -> int | list[str | None]:
+    """Names are text. None holds the place of a removed id."""
+    if isinstance(ids, (str, set, frozenset)):
+        raise TypeError(f"attribute {attribute!r} is a {type(ids).__name__}; expected a count or an ordered list")
+    if not isinstance(ids, Iterable):
+        return _positive(f"the count of attribute {attribute!r}", ids)
+    names = [None if name is None else str(name) for name in as_list(ids)]
+    if not names:
+        raise ValueError(f"attribute {attribute!r} has no ids; expected at least one name")
+    for name, times in Counter(names).items():
+        if times > 1 and name is not None:
+            raise ValueError(f"attribute {attribute!r} lists the id {name!r} {times} times; expected distinct names")
+    return names

@@ -1,0 +1,89 @@
+"""Names of ids, and their numbers. A number, once given, never changes."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from m2a.config import M2AConfig, as_list, check_choice
+
+
+class IdNames:
+    """Looks up and edits `config.attributes`. An attribute given as a count has its numbers for names."""
+
+    def __init__(self, config: M2AConfig, removed: Mapping[str, list[int]]) -> None:
+        self.config = config
+        self.numbers: dict[str, dict[str, int]] = {}
+        self.removed = {attribute: set(removed.get(attribute, ())) for attribute in config.attributes}
+        for attribute, names in config.attributes.items():
+            if not isinstance(names, int):
+                self.numbers[attribute] = {name: number for number, name in enumerate(names) if name is not None}
+                self.removed[attribute] |= {number for number, name in enumerate(names) if name is None}
+
+    def encode(self, columns: Mapping[str, Any]) -> Tensor:
+        numbers = {attribute: self.look_up(attribute, names) for attribute, names in columns.items()}
+        lengths = {attribute: len(column) for attribute, column in numbers.items()}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"encode_ids got lists of lengths {lengths}; expected one or more, all of one length")
+        ids = torch.full((max(lengths.values()), len(self.config.attributes)), -1)
+        for column, attribute in enumerate(self.config.attributes):
+            if attribute in numbers:
+                ids[:, column] = torch.tensor(numbers[attribute], dtype=torch.int64)
+        return ids
+
+    def look_up(self, attribute: str, names: Any) -> list[int]:
+        """Return each name's number, or −1."""
+        check_choice("the attribute", attribute, tuple(self.config.attributes))
+        names = as_list(names)
+        if attribute in self.numbers:
+            return [-1 if name is None else self.numbers[attribute].get(str(name), -1) for name in names]
+        count = self.config.counts[attribute]
+        for name in names:
+            if name is not None and not (isinstance(name, Integral) and -1 <= int(name) < count):
+                raise ValueError(
+                    f"attribute {attribute!r} was given as a count, so its ids are -1 and 0 to {count - 1}; "
+                    f"got {name!r}. To use names, list them in M2AConfig"
+                )
+        return [-1 if name is None or name in self.removed[attribute] else int(name) for name in names]
+
+    def existing(self, attribute: str, names: Any) -> list[int]:
+        """Return each name's number, and refuse a name that has none."""
+        names = as_list(names)
+        numbers = self.look_up(attribute, names)
+        if -1 in numbers:
+            raise ValueError(f"attribute {attribute!r} has no id {names[numbers.index(-1)]!r}")
+        return numbers
+
+    def count_new(self, attribute: str, new: Any) -> int:
+        """Check what `add` would be given, and return how many ids that is."""
+        check_choice("the attribute", attribute, tuple(self.config.attributes))
+        if attribute not in self.numbers:
+            if not isinstance(new, int) or new < 0:
+                raise ValueError(f"attribute {attribute!r} has no names; expected how many ids to add, got {new!r}")
+            return new
+        if isinstance(new, int):
+            raise ValueError(f"attribute {attribute!r} has named ids; expected a list of new names, got {new!r}")
+        seen = set()
+        for name in as_list(new):
+            if name is None or str(name) in self.numbers[attribute] or str(name) in seen:
+                raise ValueError(f"cannot add {name!r} to attribute {attribute!r}; expected names that are all new")
+            seen.add(str(name))
+        return len(seen)
+
+    def add(self, attribute: str, new: Any) -> list[int]:
+        first, old = self.config.counts[attribute], self.config.attributes[attribute]
+        if attribute in self.numbers:
+            new = [str(name) for name in as_list(new)]
+            self.numbers[attribute].update({name: number for number, name in enumerate(new, first)})
+        self.config.attributes = {**self.config.attributes, attribute: old + new}
+        return list(range(first, self.config.counts[attribute]))
+
+    def remove(self, attribute: str, numbers: list[int]) -> None:
+        self.removed[attribute].update(numbers)
+        if attribute in self.numbers:
+            names = self.config.attributes[attribute]
+            for number in set(numbers):
+                del self.numbers[attribute][names[number]]
+                names[number] = None

@@ -1,0 +1,91 @@
+"""Check a call's ids, and match them to the rows or the packed segments of its input.
+
+Checks of values are operators, so that they survive compilation. On a GPU they assert on the device.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def check_ids(ids: Any, counts: dict[str, int], device: torch.device) -> Tensor:
+    """Return `ids` as a checked int64 [samples, attributes] tensor, on the device where it came."""
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"attribute_ids is a {type(ids).__name__}; expected a tensor, such as encode_ids returns")
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"attribute_ids has dtype {ids.dtype}; expected torch.int64")
+    if ids.ndim != 2 or ids.shape[1] != len(counts):
+        raise ValueError(
+            f"attribute_ids has shape {list(ids.shape)}; expected [batch, {len(counts)}], "
+            f"a column for each of {list(counts)}"
+        )
+    if ids.device.type != "cpu" and ids.device != device:
+        raise ValueError(f"attribute_ids is on {ids.device}; expected the CPU or the input's device, {device}")
+    return _checked_ids(ids.long(), list(counts.values()), "\n".join(counts))
+
+
+def segments(samples: int, inputs: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Tensor | None:
+    """Return the boundaries of a packed batch's samples, or None if each row of `inputs` is one sample."""
+    if cu_seq_lens is not None:
+        if cu_seq_lens.shape[0] != samples + 1:
+            raise ValueError(
+                f"attribute_ids has {samples} rows, but cu_seq_lens_q marks {cu_seq_lens.shape[0] - 1} segments; "
+                "expected a row for each segment"
+            )
+        return cu_seq_lens.to(inputs.device, torch.int32)
+    if samples == inputs.shape[0]:
+        return None
+    if position_ids is None or position_ids.ndim != 2:
+        raise ValueError(
+            f"attribute_ids has {samples} rows, but the batch has {inputs.shape[0]}; expected a row for each sample. "
+            "A packed batch needs position_ids or cu_seq_lens_q"
+        )
+    return _boundaries(position_ids.expand(inputs.shape[0], -1), samples)
+
+
+def positions(cu_seqlens: Tensor, inputs: Tensor) -> Tensor:
+    """Return position_ids that start again at each segment."""
+    token = torch.arange(inputs.shape[0] * inputs.shape[1], device=inputs.device)
+    bounds = cu_seqlens.long()
+    return (token - bounds[torch.searchsorted(bounds, token, right=True) - 1]).view(inputs.shape[:2])
+
+
+@torch.library.custom_op("m2a_model::checked_ids", mutates_args=())
+def _checked_ids(ids: Tensor, counts: list[int], names: str) -> Tensor:
+    bad = torch.stack([(ids[:, column] < -1) | (ids[:, column] >= n) for column, n in enumerate(counts)], dim=1)
+    if ids.device.type != "cpu":
+        torch._assert_async(~bad.any(), "attribute_ids holds an id below -1 or past its table")
+    elif bad.any():
+        row, column = bad.nonzero()[0].tolist()
+        name = names.split("\n")[column]
+        raise ValueError(
+            f"attribute_ids[{row}, {column}] is {int(ids[row, column])}, but attribute {name!r} has ids 0 to "
+            f"{counts[column] - 1}; use -1 for an unknown id"
+        )
+    return ids.masked_fill(bad, -1).contiguous()
+
+
+@_checked_ids.register_fake
+def _(ids: Tensor, counts: list[int], names: str) -> Tensor:
+    return ids.new_empty(ids.shape)
+
+
+@torch.library.custom_op("m2a_model::boundaries", mutates_args=())
+def _boundaries(position_ids: Tensor, samples: int) -> Tensor:
+    """As in transformers' attention masks, a segment starts wherever a position is not the last one plus 1."""
+    starts = torch.ones_like(position_ids, dtype=torch.bool)
+    starts[:, 1:] = position_ids.diff(dim=1) != 1
+    if starts.device.type != "cpu":
+        torch._assert_async(starts.sum() == samples, "attribute_ids needs a row for each segment in position_ids")
+    elif (found := int(starts.sum())) != samples:
+        raise ValueError(
+            f"attribute_ids has {samples} rows, but position_ids marks {found} segments in a batch of "
+            f"{len(starts)}; expected a row for each segment"
+        )
+    return torch.nonzero_static(starts.flatten(), size=samples + 1, fill_value=starts.numel())[:, 0].int()
+
+
+@_boundaries.register_fake
+def _(position_ids: Tensor, samples: int) -> Tensor:
+    return position_ids.new_empty(samples + 1, dtype=torch.int32)

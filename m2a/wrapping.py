@@ -1,0 +1,106 @@
+"""Change a backbone in place: swap in adapted layers, and build the tables that go with them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from m2a.config import M2AConfig, active_attributes
+from m2a.layers import AdaptedLayer, Adapter, MasterLinear
+from m2a.routing import route
+from m2a.tables import IdTable, Tables, check_fits
+from m2a.targets import Target, find_head, find_targets
+
+
+@dataclass
+class Plan:
+    """What wrapping will do. Making one checks the settings against the backbone, and changes nothing.
+
+    Args:
+        widths: of each fine adapter's part of a table's row; with `projected` storage, the whole row's
+        labels: the width of a logit bias, or 0
+    """
+
+    targets: list[Target]
+    head: list[str]
+    widths: list[int]
+    labels: int
+
+
+def make_plan(backbone: Any, config: M2AConfig) -> Plan:
+    if not isinstance(backbone, nn.Module) or not hasattr(backbone, "config"):
+        raise TypeError(
+            f"the model is a {type(backbone).__name__}; expected a Hugging Face model. "
+            "m2a_kernels.M2ALinear adapts other modules"
+        )
+    if any(isinstance(module, AdaptedLayer) for module in backbone.modules()):
+        raise ValueError("the model is already wrapped, as wrapping changes it in place; load or copy a fresh one")
+    if config.logit_bias and not is_classifier(backbone):
+        raise ValueError(f"logit_bias needs a model for sequence classification, not a {type(backbone).__name__}")
+    if config.train_backbone and getattr(backbone, "is_quantized", False):
+        raise ValueError("train_backbone is set, but a quantised backbone cannot train; load it unquantised")
+    targets = find_targets(backbone, config)
+    widths = [t.shape[1] * t.shape[3] for t in targets if t.fine for _ in range(2 if t.fused else 1)]
+    if widths and config.storage == "projected":
+        widths = [config.id_dim]
+    labels = backbone.config.num_labels if config.logit_bias else 0  # type: ignore[union-attr]
+    return Plan(targets, find_head(backbone, config), widths, labels)
+
+
+def is_classifier(backbone: nn.Module) -> bool:
+    return any(cls.__name__.endswith("ForSequenceClassification") for cls in type(backbone).__mro__)
+
+
+def build_tables(backbone: nn.Module, config: M2AConfig, plan: Plan, *, on_host: bool, empty: bool) -> Tables:
+    """With `empty`, the tables have shapes but no memory, and the caller assigns their weights."""
+    like = _like(backbone)
+    if on_host or empty:
+        like["device"] = torch.device("meta" if empty else "cpu")
+    columns, counts, active = list(config.attributes), config.counts, active_attributes(config)
+    ids, width = sum(counts[name] for name in active), sum(plan.widths) + plan.labels
+    check_fits(f"The tables ({ids:,} ids × {width:,} numbers)", ids * width * like["dtype"].itemsize, like["device"])
+
+    def build(width: int) -> list[IdTable]:
+        return [
+            IdTable(name, columns.index(name), torch.zeros(counts[name], width, **like), on_host=on_host)
+            for name in active
+            if width
+        ]
+
+    return Tables(build(sum(plan.widths)), build(plan.labels))
+
+
+def adapt(backbone: nn.Module, config: M2AConfig, plan: Plan, backend: str) -> list[nn.Parameter]:
+    """Swap the layers, and return the backbone's parameters that train."""
+    trained: list[nn.Parameter] = []
+    for name in plan.head:
+        for module in backbone.get_submodule(name).modules():
+            if type(module) is nn.Linear and module.weight.dtype in (torch.float16, torch.bfloat16):
+                module.float().__class__ = MasterLinear
+            trained += module.parameters(recurse=False)
+
+    slot = 0
+    for target in plan.targets:
+        base = backbone.get_submodule(target.name)
+        adapters = [Adapter(target, config, slot + i, _like(base)) for i in range(2 if target.fused else 1)]
+        slot += len(adapters) if target.fine else 0
+        backbone.set_submodule(target.name, AdaptedLayer(base, target, adapters, backend))
+        trained += [parameter for adapter in adapters for parameter in adapter.parameters()]
+    for parent in dict.fromkeys(target.name.rpartition(".")[0] for target in plan.targets if target.fine):
+        route(backbone.get_submodule(parent))
+
+    if config.train_backbone:
+        trained = list(backbone.parameters())
+    return [parameter for parameter in trained if parameter.is_floating_point() and not is_quantised(parameter)]
+
+
+def is_quantised(parameter: Any) -> bool:
+    """bitsandbytes can store packed weights under a float dtype, and int8 weights are floats until they move."""
+    return type(parameter).__name__ in ("Params4bit", "Int8Params") or not parameter.is_floating_point()
+
+
+def _like(module: nn.Module) -> dict[str, Any]:
+    """Adapters are fp32 on any base but a float64 one."""
+    weight = next(module.parameters())
+    return {"device": weight.device, "dtype": torch.float64 if weight.dtype == torch.float64 else torch.float32}
