@@ -206,3 +206,10 @@ def _gradient(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Any, ...]:
 
 
 forward_op.register_autograd(_gradient, setup_context=_save)
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
+    raise RuntimeError('M2A\'s kernels have no second derivatives; use backend="reference"')
+
+
+backward_op.register_autograd(_refuse_second_derivative)

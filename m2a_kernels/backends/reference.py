@@ -33,7 +33,7 @@ def project(call: Call) -> list[Tensor]:
             y = y + _lora(x, lora, sample, None if call.seeds is None else call.seeds[drawn]).reshape_as(y)
             drawn += 1
         for index, kron in enumerate(projection.kron):
-            y = y + _kron(x, kron, checked_ids(kron.ids, kron.d.shape[0], index)[sample]).reshape_as(y)
+            y = y + _kron(x, kron, checked_ids(kron.ids, kron.d.shape[0], index), sample).reshape_as(y)
         ys.append(y)
     return ys
 
@@ -50,12 +50,13 @@ def _lora(x: Tensor, term: LoRA, sample: Tensor, seed: Tensor | None) -> Tensor:
     return F.linear(hidden, term.b.to(x.dtype))
 
 
-def _kron(x: Tensor, term: Kron, ids: Tensor) -> Tensor:
+def _kron(x: Tensor, term: Kron, ids: Tensor, sample: Tensor) -> Tensor:
     """Return scale · x kron(c, d[ids]): each token is read as a p×q matrix X, and its result is Cᵀ X D."""
     batch, seq, _ = x.shape
     (p, m), (_, q, n) = term.c.shape, term.d.shape
-    # An embedding sums the gradients of repeated ids in a fixed order; plain indexing does not.
-    d = F.embedding(ids.clamp(min=0), term.d.flatten(1)).view(batch, q, n)
-    d = torch.where((ids >= 0)[:, None, None], d, 0).to(x.dtype)
+    # An embedding sums the gradients of repeated rows in a fixed order; plain indexing does not.
+    rows = torch.where(ids[:, None] >= 0, F.embedding(ids.clamp(min=0), term.d.flatten(1)), 0)
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))  # so that a sample's tokens are summed in fp32
+    d = F.embedding(sample, rows).view(batch, q, n).to(x.dtype)
     t = term.c.to(x.dtype).T @ x.view(batch, seq, p, q)
     return (t.reshape(batch, seq * m, q) @ d) * term.scale

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from m2a_kernels.backends import cpu
 from m2a_kernels.conformance import CHECKS, WIDE_CHECKS, Target
 
 CPU = torch.device("cpu")
@@ -38,3 +39,18 @@ def test_backend_conforms(target, check):
 @pytest.mark.parametrize("target", targets("reference", CPU, (FP32,)) + NATIVE, ids=label)
 def test_backend_conforms_at_real_widths(target, check):
     WIDE_CHECKS[check](target)
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("target", targets("cpu", CPU, (FP32, BF16, FP16), SCHEDULES), ids=label)
+@pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)
+def test_cpu_kernels_conform(instruction_set, target, check):
+    with cpu.using(instruction_set):
+        CHECKS[check](target)
+
+
+@pytest.mark.parametrize("check", WIDE_CHECKS)
+@pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)
+def test_cpu_kernels_conform_at_real_widths(instruction_set, check):
+    with cpu.using(instruction_set):
+        WIDE_CHECKS[check](Target("cpu", CPU, BF16 if "bf16" in instruction_set else FP32, "inside"))

@@ -1,0 +1,36 @@
+// y = addend + every adapter term, in one pass over x and y.
+
+template <class T>
+void forward(const AdapterParams& params) {
+  const Blocks blocks(params);
+  Scratch shared;
+  const Factors<T> factors(params, blocks, true, shared);
+  const T* x = static_cast<const T*>(params.x);
+
+  run_workers(blocks.workers, [&](int worker) {
+    Scratch scratch;
+    const BlockSums<T> sums(params, blocks, params.d_out, scratch);
+    LoraBlock<T> selected(params, blocks, scratch);
+    std::vector<KronForward<T>> krons;
+    for (const KronStack<T>& stack : factors.kron) krons.push_back(KronForward<T>(stack, scratch));
+
+    for (int64_t block = worker; block < blocks.count; block += blocks.workers) {
+      float* y = sums.open(block);
+      for (const KronForward<T>& kron : krons) {
+        for (int64_t index = blocks.first_piece[block]; index < blocks.first_piece[block + 1]; ++index) {
+          const Piece& piece = blocks.pieces[index];
+          kron.run(piece, x + piece.start * params.d_in, y + (piece.start - blocks.start(block)) * params.d_out);
+        }
+      }
+      for (const LoraFactors<T>& lora : factors.lora) {
+        if (!lora.shrinks) continue;
+        if (selected.select(lora.term, block) > 0) {
+          const Matrix<float> hidden = selected.shrink(selected.rows(x, params.d_in, true), lora.shrinking);
+          if (lora.expands) selected.expand(hidden, lora.expanding, y, params.d_out, false);
+        }
+        if (lora.term.hidden) selected.save(block);
+      }
+      sums.close(block);
+    }
+  });
+}

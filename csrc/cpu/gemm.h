@@ -1,0 +1,70 @@
+// The projection's own product. Each worker keeps a strip of the weight in its L2 cache and streams tokens past it.
+
+constexpr int64_t kGemmRows = 48;     // a multiple of every tile's rows
+constexpr int64_t kGemmDepth = 1024;  // words of the sum in one go
+
+template <class T>
+void gemm_strip(const GemmParams& params, int64_t first_row, int64_t end_row, int64_t first_col, int64_t cols) {
+  const int64_t depth = params.depth, part_depth = round_up(ceil_div(depth, ceil_div(words(depth), kGemmDepth)), 32);
+  Scratch scratch;
+  const Panels strip(scratch, depth, cols);
+  const T* b = static_cast<const T*>(params.b);
+  if (params.b_transposed) {
+    strip.fill(Matrix<T>{b + first_col * params.b_stride, cols, depth, params.b_stride}, true);
+  } else {
+    strip.fill(Matrix<T>{b + first_col, depth, cols, params.b_stride}, false);
+  }
+  const Matrix<T> a = dense(static_cast<const T*>(params.a), params.rows, depth);
+  Word* spare = scratch.floats(kGemmRows * padded(part_depth));
+  const int64_t sums_stride = padded(cols);
+  float* sums = scratch.floats(kGemmRows * sums_stride);
+  const T* bias = params.bias ? static_cast<const T*>(params.bias) + first_col : nullptr;
+
+  for (int64_t row = first_row; row < end_row; row += kGemmRows) {
+    const int64_t rows = std::min(kGemmRows, end_row - row);
+    for (int64_t done = 0; done < depth; done += part_depth) {
+      const int64_t part = std::min(part_depth, depth - done);
+      const Words left = view_along(a.part(row, rows, done, part), spare);
+      multiply({{left.data, left.stride, 1}, strip.right(words(done)), sums, sums_stride, rows, cols, words(part), done > 0});
+    }
+    for (int64_t i = 0; i < rows; ++i) {
+      T* out = static_cast<T*>(params.out) + (row + i) * params.cols + first_col;
+      for (int64_t j = 0; j < cols; j += kLanes) {
+        Vec value = load(sums + i * sums_stride + j, cols - j);
+        if (bias) value += load(bias + j, cols - j);
+        if (params.accumulate) value += load(out + j, cols - j);
+        store(out + j, value, cols - j);
+      }
+    }
+  }
+}
+
+template <class T>
+void gemm(const GemmParams& params) {
+  const int64_t panels = ceil_div(params.cols, kPanel), chunks = ceil_div(params.rows, kGemmRows);
+  // Copying the weight costs about as much as multiplying it by eight more rows.
+  const int workers = workers_for((params.rows + 8) * params.cols * params.depth);
+  const int64_t panel_bytes = words(params.depth) * kPanel * sizeof(Word);
+  const int64_t strip_panels = std::max<int64_t>(l2_cache_bytes() * 5 / 8 / panel_bytes, 128 / kPanel);
+
+  // Workers that share columns each copy that part of the weight, so rows are split only for an even load.
+  int64_t row_parts = 1, best = INT64_MAX;
+  for (int64_t parts = 1; parts <= workers; ++parts) {
+    const int64_t cost = ceil_div(panels, workers / parts) * (ceil_div(chunks, parts) * kGemmRows + 16);
+    if (cost < best) best = cost, row_parts = parts;
+  }
+  const int64_t col_parts = workers / row_parts;
+
+  run_workers(row_parts * col_parts, [&](int worker) {
+    const int64_t row_part = worker / col_parts, col_part = worker % col_parts;
+    const int64_t first_row = chunks * row_part / row_parts * kGemmRows;
+    const int64_t end_row = std::min(params.rows, chunks * (row_part + 1) / row_parts * kGemmRows);
+    const int64_t first = panels * col_part / col_parts, mine = panels * (col_part + 1) / col_parts - first;
+    const int64_t strips = ceil_div(mine, strip_panels);
+    for (int64_t strip = 0; strip < strips && first_row < end_row; ++strip) {
+      const int64_t first_col = (first + mine * strip / strips) * kPanel;
+      const int64_t end_col = std::min(params.cols, (first + mine * (strip + 1) / strips) * kPanel);
+      gemm_strip<T>(params, first_row, end_row, first_col, end_col - first_col);
+    }
+  });
+}

@@ -1,0 +1,36 @@
+// The kernels, written once over a vector width. Each instruction set's source file defines M2A_LANES, M2A_PAIRS
+// and M2A_KERNELS (the name of its table), and includes this.
+
+namespace m2a {
+namespace {
+
+// clang-format off: each builds on those before it.
+#include "vec.h"
+#include "multiply.h"
+#include "operands.h"
+#include "gemm.h"
+#include "lora.h"
+#include "kron.h"
+#include "block.h"
+#include "forward.h"
+#include "backward.h"
+// clang-format on
+
+#if M2A_PAIRS
+#define M2A_BY_DTYPE(kernel) kernel<Bfloat16>(params)
+#else
+#define M2A_BY_DTYPE(kernel)                                    \
+  (params.dtype == Dtype::kFloat      ? kernel<float>(params)    \
+   : params.dtype == Dtype::kBfloat16 ? kernel<Bfloat16>(params) \
+                                      : kernel<Half>(params))
+#endif
+
+void any_gemm(const GemmParams& params) { M2A_BY_DTYPE(gemm); }
+void any_forward(const AdapterParams& params) { M2A_BY_DTYPE(forward); }
+void any_backward(const AdapterParams& params) { M2A_BY_DTYPE(backward); }
+
+}  // namespace
+
+const Kernels M2A_KERNELS = {any_gemm, any_forward, any_backward, spin};
+
+}  // namespace m2a

@@ -1,0 +1,123 @@
+// The one register-blocked product that every kernel is made of.
+
+// A panel is the columns of one tile. Tiles fill the registers: 24 sums of 32 with AVX-512, 12 of 16 with AVX2.
+constexpr int kPanelVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
+constexpr int kPanel = kPanelVectors * kLanes;
+constexpr int tile_rows(int vectors) {
+  if (kLanes == 16) return vectors == 4 ? 6 : 8;
+  return vectors == 1 ? 8 : vectors == 2 && kLanes == 8 ? 6 : 4;
+}
+
+// The operand that is broadcast a word at a time, so any strides will do.
+struct Left {
+  const Word* data;
+  int64_t row, step;  // words between rows, and between terms of the sum
+  int64_t group = 0;
+};
+
+// The operand that is read in whole vectors: its rows must be readable up to a multiple of kLanes.
+struct Right {
+  const Word* data;
+  int64_t step;
+  int64_t group = 0;
+  int64_t panel = kPanel;  // words between panels; the default is a plain row-major matrix
+};
+
+// out[i, j] (+)= Σ over groups and `depth` words of left[i, ·] · right[·, j]
+struct Product {
+  Left left;
+  Right right;
+  float* out;
+  int64_t out_stride;
+  int64_t rows, cols, depth;
+  bool accumulate;
+  int64_t groups = 1;
+};
+
+template <int kRows, int kVectors>
+M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Word* right, float* out, int64_t cols) {
+  Vec sums[kRows][kVectors];
+  M2A_UNROLL for (int i = 0; i < kRows; ++i) {
+    M2A_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{};
+  }
+  const int64_t left_row = product.left.row, left_step = product.left.step, right_step = product.right.step;
+  // Loops that run at least once let the compiler keep the sums in registers from start to end.
+  int64_t groups = product.groups;
+  do {
+    const Word* a = left;
+    const Word* b = right;
+    int64_t remaining = product.depth;
+    do {
+      Vec row[kVectors];
+      M2A_UNROLL for (int j = 0; j < kVectors; ++j) row[j] = read_whole<Vec>(b + j * kLanes);
+      M2A_UNROLL for (int i = 0; i < kRows; ++i) {
+        const Vec word = broadcast(a + i * left_row);
+        M2A_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add(word, row[j], sums[i][j]);
+      }
+      a += left_step;
+      b += right_step;
+    } while (--remaining);
+    left += product.left.group;
+    right += product.right.group;
+  } while (--groups);
+
+  const int64_t out_stride = product.out_stride, tail = cols - (kVectors - 1) * kLanes;
+  if (product.accumulate) {
+    M2A_UNROLL for (int i = 0; i < kRows; ++i) {
+      M2A_UNROLL for (int j = 0; j < kVectors; ++j) {
+        const float* old = out + i * out_stride + j * kLanes;
+        sums[i][j] += j + 1 < kVectors ? read_whole<Vec>(old) : load(old, tail);
+      }
+    }
+  }
+  M2A_UNROLL for (int i = 0; i < kRows; ++i) {
+    M2A_UNROLL for (int j = 0; j + 1 < kVectors; ++j) store_whole(out + i * out_stride + j * kLanes, sums[i][j]);
+    store(out + i * out_stride + (kVectors - 1) * kLanes, sums[i][kVectors - 1], tail);
+  }
+}
+
+template <int kVectors, int kRows = tile_rows(kVectors)>
+__attribute__((noinline)) void multiply_panel(const Product& product, int64_t row, const Word* right, float* out,
+                                              int64_t cols) {
+  for (; row + kRows <= product.rows; row += kRows) {
+    multiply_tile<kRows, kVectors>(product, product.left.data + row * product.left.row, right,
+                                   out + row * product.out_stride, cols);
+  }
+  if constexpr (kRows > 1) {
+    if (row < product.rows) multiply_panel<kVectors, (kRows > 4 ? 4 : kRows / 2)>(product, row, right, out, cols);
+  }
+}
+
+inline void multiply(const Product& product) {
+  const Word* right = product.right.data;
+  for (int64_t col = 0; col < product.cols; col += kPanel, right += product.right.panel) {
+    const int64_t cols = std::min<int64_t>(kPanel, product.cols - col);
+    float* out = product.out + col;
+    if (cols <= kLanes) {
+      multiply_panel<1>(product, 0, right, out, cols);
+    } else if (cols <= 2 * kLanes) {
+      multiply_panel<2>(product, 0, right, out, cols);
+    } else if (cols <= 3 * kLanes) {
+      multiply_panel<std::min(3, kPanelVectors)>(product, 0, right, out, cols);
+    } else {
+      multiply_panel<kPanelVectors>(product, 0, right, out, cols);
+    }
+  }
+}
+
+// The machine's peak, as benchmarks measure it: one tile's multiply-adds with no memory traffic.
+inline double spin(int64_t steps) {
+  constexpr int kSums = kLanes == 16 ? 24 : 12;
+  const int workers = workers_for(steps * kSums * kLanes);
+  run_workers(workers, [steps](int worker) {
+    volatile float opaque = worker;
+    const Vec factor = Vec{} + opaque;
+    Vec sums[kSums];
+    M2A_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = Vec{} + opaque;
+    for (int64_t step = 0; step < steps; ++step) {
+      M2A_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = multiply_add(sums[i], factor, sums[i]);
+    }
+    M2A_UNROLL for (int i = 0; i < kSums; ++i) opaque = sums[i][0];
+  });
+  return 2.0 * kPerWord * kLanes * kSums * steps * workers;
+}

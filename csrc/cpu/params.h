@@ -1,0 +1,77 @@
+// What the binding hands to the kernels, and the table of kernels that each instruction set provides.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace m2a {
+
+enum class Dtype { kFloat, kBfloat16, kHalf };
+
+// out = a · b (+ bias) (+ out), all of one dtype. a and out are contiguous.
+struct GemmParams {
+  Dtype dtype;
+  int64_t rows, cols, depth;
+  const void* a;     // [rows, depth]
+  const void* b;     // [depth, cols], or [cols, depth] when b_transposed
+  int64_t b_stride;  // between the rows of b as it is stored
+  bool b_transposed;
+  const void* bias;  // [cols] or null
+  void* out;
+  bool accumulate;
+};
+
+struct LoraTerm {
+  const void* a;      // [rank, d_in]
+  const void* b;      // [d_out, rank]
+  const float* gate;  // [samples] or null
+  void* hidden;       // [tokens, rank]: scale · gate · dropout(x) Aᵀ; null when no backward pass follows
+  void* da;           // null when not wanted
+  void* db;
+  int64_t rank;
+  float scale;  // already divided by 1 − dropout
+  uint64_t seed;
+  uint32_t drop_threshold;  // 0 without dropout
+  bool merged;              // B A is already in the weight, so y and dx need nothing from this term
+};
+
+struct KronTerm {
+  const void* c;       // [p, m]
+  const void* d;       // [rows, q, n]
+  const int64_t* ids;  // [samples], checked
+  void* dc;            // null when not wanted
+  void* dd;
+  int64_t p, q, m, n, rows;
+  float scale;
+};
+
+// The adapter terms of one projection. Forward: out is y. Backward: out is dx, or null when it is not wanted.
+struct AdapterParams {
+  Dtype dtype, factor_dtype;
+  int64_t tokens, d_in, d_out;
+  int64_t samples, seq_len;
+  const int32_t* cu_seqlens;  // null when every sample has seq_len tokens
+  const void* x;
+  const void* dy;      // backward only
+  const void* addend;  // what the terms are added to: out itself, another tensor of its shape, or null
+  void* out;
+  std::vector<LoraTerm> lora;
+  std::vector<KronTerm> kron;
+};
+
+struct Kernels {
+  void (*gemm)(const GemmParams&);
+  void (*forward)(const AdapterParams&);
+  void (*backward)(const AdapterParams&);
+  // Runs `steps` rounds of multiply-adds on registers alone, on every thread, and returns the operations done.
+  double (*spin)(int64_t steps);
+};
+
+extern const Kernels kPortable;
+#if defined(__x86_64__)
+extern const Kernels kAvx2;
+extern const Kernels kAvx512;
+extern const Kernels kAvx512Bf16;  // bf16 tensors only
+#endif
+
+}  // namespace m2a

@@ -1,0 +1,121 @@
+#include "runtime.h"
+
+#include <torch/csrc/stable/ops.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+namespace m2a {
+namespace {
+
+// Waking a thread costs about as much as this many multiply-adds.
+constexpr int64_t kWorkPerThread = 1 << 17;
+// With 96 tokens of width 768, x, dy and dx of a block fit a 1 MB L2 cache.
+constexpr int64_t kBlockTokens = 96;
+// Larger buffers go back to the system after each call.
+constexpr size_t kKeptBytes = 8 << 20;
+
+struct Buffer {
+  std::unique_ptr<float, decltype(&std::free)> data{nullptr, &std::free};
+  size_t bytes = 0;
+};
+
+thread_local std::vector<Buffer> buffers;
+thread_local size_t buffers_in_use = 0;
+
+}  // namespace
+
+int workers_for(int64_t work) {
+  return static_cast<int>(std::clamp<int64_t>(work / kWorkPerThread, 1, torch::stable::get_num_threads()));
+}
+
+void run_workers(int workers, const std::function<void(int)>& body) {
+  if (workers == 1) return body(0);
+  torch::stable::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t worker = begin; worker < end; ++worker) body(static_cast<int>(worker));
+  });
+}
+
+int64_t l2_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (bytes > 0) return bytes;
+#endif
+  return 512 << 10;
+}
+
+Scratch::Scratch() : first_(buffers_in_use) {}
+
+Scratch::~Scratch() {
+  for (size_t i = first_; i < buffers_in_use; ++i) {
+    if (buffers[i].bytes > kKeptBytes) buffers[i] = Buffer();
+  }
+  buffers_in_use = first_;
+}
+
+float* Scratch::floats(int64_t count) {
+  if (buffers_in_use == buffers.size()) buffers.emplace_back();
+  Buffer& buffer = buffers[buffers_in_use];
+  const size_t bytes = round_up(count + 1, 16) * sizeof(float);
+  if (buffer.bytes < bytes) {
+    buffer = Buffer();
+    buffer.data.reset(static_cast<float*>(std::aligned_alloc(64, bytes)));
+    if (!buffer.data) throw std::bad_alloc();
+    buffer.bytes = bytes;
+  }
+  ++buffers_in_use;
+  return buffer.data.get();
+}
+
+float* Scratch::zeros(int64_t count) {
+  float* data = floats(count);
+  std::fill_n(data, count, 0.0f);
+  return data;
+}
+
+Blocks::Blocks(const AdapterParams& params) : tokens(params.tokens) {
+  int64_t work = params.d_in + params.d_out;
+  for (const LoraTerm& term : params.lora) work += term.rank * (params.d_in + params.d_out);
+  for (const KronTerm& term : params.kron) work += term.m * term.q * (term.p + term.n);
+  workers = workers_for(work * tokens);
+  size = ceil_div(tokens, round_up(ceil_div(tokens, kBlockTokens), workers));
+  count = ceil_div(tokens, size);
+  workers = static_cast<int>(std::min<int64_t>(workers, count));
+
+  int64_t token = 0;
+  for (int64_t sample = 0; sample < params.samples; ++sample) {
+    const int64_t end = params.cu_seqlens ? params.cu_seqlens[sample + 1] : (sample + 1) * params.seq_len;
+    while (token < end) {
+      if (token % size == 0) first_piece.push_back(pieces.size());
+      const int64_t stop = std::min(end, (token / size + 1) * size);
+      pieces.push_back({sample, token, stop - token});
+      token = stop;
+    }
+  }
+  first_piece.push_back(pieces.size());
+}
+
+std::vector<std::vector<KronTerm>> stack_terms(const std::vector<KronTerm>& terms) {
+  std::vector<std::vector<KronTerm>> stacks;
+  for (const KronTerm& term : terms) {
+    auto stack = std::find_if(stacks.begin(), stacks.end(), [&](const std::vector<KronTerm>& other) {
+      return other[0].p == term.p && other[0].m == term.m;
+    });
+    (stack == stacks.end() ? stacks.emplace_back() : *stack).push_back(term);
+  }
+  return stacks;
+}
+
+std::vector<std::pair<int64_t, int64_t>> pieces_by_id(const Blocks& blocks, const int64_t* ids) {
+  std::vector<std::pair<int64_t, int64_t>> order;
+  for (size_t piece = 0; piece < blocks.pieces.size(); ++piece) {
+    const int64_t id = ids[blocks.pieces[piece].sample];
+    if (id >= 0) order.emplace_back(id, piece);
+  }
+  std::sort(order.begin(), order.end());
+  return order;
+}
+
+}  // namespace m2a

@@ -1,0 +1,87 @@
+// Threads, scratch memory and the cut of a batch into blocks: the parts that need no vector instructions.
+//
+// Each instruction set's source file includes this before it raises its target. The standard library's templates
+// are then compiled for the baseline everywhere, so the linker cannot keep an AVX-512 copy of one for all callers.
+#pragma once
+
+#include <torch/headeronly/util/Half.h>
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "params.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#define M2A_PRAGMA(text) _Pragma(#text)
+#if defined(__clang__)
+#define M2A_BEGIN_TARGET(features) M2A_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define M2A_END_TARGET M2A_PRAGMA(clang attribute pop)
+#else
+#define M2A_BEGIN_TARGET(features) M2A_PRAGMA(GCC push_options) M2A_PRAGMA(GCC target(features))
+#define M2A_END_TARGET M2A_PRAGMA(GCC pop_options)
+#endif
+#define M2A_INLINE inline __attribute__((always_inline))
+#define M2A_UNROLL M2A_PRAGMA(GCC unroll 32)
+
+namespace m2a {
+
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+// How many of PyTorch's threads are worth waking for this many multiply-adds.
+int workers_for(int64_t work);
+
+// Calls body(0) … body(workers − 1) on PyTorch's threads.
+void run_workers(int workers, const std::function<void(int)>& body);
+
+int64_t l2_cache_bytes();
+
+// Uninitialised, cache-line aligned memory that lives until the end of the scope. Each thread keeps its buffers
+// between calls: fresh pages from the system would cost more than a small call's arithmetic.
+class Scratch {
+ public:
+  Scratch();
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  float* floats(int64_t count);
+  float* zeros(int64_t count);
+
+ private:
+  size_t first_;
+};
+
+// The tokens that one sample has in one block.
+struct Piece {
+  int64_t sample, start, count;
+};
+
+// A batch cut into blocks of consecutive tokens. Worker w takes blocks w, w + workers, …: a fixed assignment, so
+// that sums are the same in every run.
+struct Blocks {
+  explicit Blocks(const AdapterParams& params);
+
+  int64_t start(int64_t block) const { return block * size; }
+  int64_t length(int64_t block) const { return std::min(size, tokens - block * size); }
+
+  int workers;
+  int64_t tokens, size, count;
+  std::vector<Piece> pieces;
+  std::vector<int64_t> first_piece;  // [count + 1]
+};
+
+// Kronecker terms of equal shape, which take one pair of products together.
+std::vector<std::vector<KronTerm>> stack_terms(const std::vector<KronTerm>& terms);
+
+// The pieces whose id is known, as (id, piece), sorted.
+std::vector<std::pair<int64_t, int64_t>> pieces_by_id(const Blocks& blocks, const int64_t* ids);
+
+}  // namespace m2a
