@@ -1,1 +1,5 @@
-"""Benchmarks: the cases, the rivals, and timing in turns."""
+"""Benchmarks of one projection: the cases, the rivals, and timing in turns. `m2a bench` and benchmarks/ share them."""
+
+from m2a.bench.table import headline
+
+__all__ = ["headline"]

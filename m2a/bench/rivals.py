@@ -1,6 +1,6 @@
-"""What M2A's kernels are measured against, in plain PyTorch. All take a padded x, [batch, seq, d_in]."""
+"""What M2A's kernels are measured against, in plain PyTorch. All take a padded x, [batch, seq, d_in], and known ids."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,32 +9,50 @@ from torch import Tensor
 from m2a_kernels import Kron, LoRA
 
 
-def plain_lora(x: Tensor, weight: Tensor, bias: Tensor | None, lora: Sequence[LoRA]) -> Tensor:
+def plain_lora(x: Tensor, weight: Tensor | None, bias: Tensor | None, lora: Sequence[LoRA]) -> Tensor:
     """The layer with LoRA terms and no ids. The scale is applied where it is cheapest, to the rank-sized product."""
-    y = F.linear(x, weight, bias)
+    parts = [] if weight is None else [F.linear(x, weight, bias)]
     for term in lora:
         hidden = F.linear(F.dropout(x, term.dropout) if term.dropout else x, term.a)
-        y = y + F.linear(hidden * term.scale, term.b)
-    return y
+        parts.append(F.linear(hidden * term.scale, term.b))
+    return sum(parts[1:], parts[0])
 
 
 def stacked_kron(x: Tensor, kron: Sequence[Kron]) -> Tensor:
-    """Kronecker terms of one shape, stacked along q so that all take one pair of products. Ids must be known."""
-    batch, seq, _ = x.shape
-    (p, m), (_, q, n) = kron[0].c.shape, kron[0].d.shape
-    c = torch.stack([term.c for term in kron], dim=2).view(p, m * len(kron))
-    d = torch.cat([term.d[term.ids] * term.scale for term in kron], dim=1)
-    t = torch.bmm(c.T.expand(batch * seq, -1, -1), x.reshape(batch * seq, p, q))
-    return torch.bmm(t.view(batch, seq * m, len(kron) * q), d).view(batch, seq, m * n)
+    """Kronecker terms of one shape, stacked along q so that all take one pair of batched products."""
+    c, d = _stack(kron)
+    t = torch.bmm(c.T.expand(x.shape[0] * x.shape[1], -1, -1), x.reshape(x.shape[0] * x.shape[1], len(c), -1))
+    return torch.bmm(t.view(len(x), -1, d.shape[1]), d).view(*x.shape[:2], -1)
 
 
-def best_pytorch(x: Tensor, weight: Tensor, bias: Tensor | None, lora: Sequence[LoRA], kron: Sequence[Kron]) -> Tensor:
+def folded_kron(x: Tensor, kron: Sequence[Kron]) -> Tensor:
+    """The same with the first product as one large one, which costs two transposed copies. Some machines prefer it."""
+    c, d = _stack(kron)
+    t = (x.unflatten(2, (len(c), -1)).mT @ c).mT
+    return torch.bmm(t.reshape(len(x), -1, d.shape[1]), d).view(*x.shape[:2], -1)
+
+
+def best_pytorch(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    lora: Sequence[LoRA],
+    kron: Sequence[Kron],
+    form: Callable[[Tensor, Sequence[Kron]], Tensor] = stacked_kron,
+) -> Tensor:
     """The factored form: the honest rival, timed both eager and compiled."""
-    return plain_lora(x, weight, bias, lora) + stacked_kron(x, kron)
+    if weight is None and not lora:
+        return form(x, kron)
+    return plain_lora(x, weight, bias, lora) + form(x, kron)
 
 
-def dense(x: Tensor, weight: Tensor, bias: Tensor | None, lora: Sequence[LoRA], kron: Sequence[Kron]) -> Tensor:
+def dense_kron(x: Tensor, kron: Sequence[Kron]) -> Tensor:
     """A full d_in × d_out matrix for each sample, as M2A is run without these kernels."""
-    y = plain_lora(x, weight, bias, lora)
-    deltas = [torch.einsum("pm,bqn->bpqmn", term.c, term.d[term.ids] * term.scale) for term in kron]
-    return y + torch.bmm(x, sum(deltas[1:], deltas[0]).reshape(len(x), x.shape[2], y.shape[2]))
+    deltas = [term.c[None, :, None, :, None] * (term.d[term.ids] * term.scale)[:, None, :, None, :] for term in kron]
+    return torch.bmm(x, sum(deltas[1:], deltas[0]).reshape(len(x), x.shape[2], -1))
+
+
+def _stack(kron: Sequence[Kron]) -> tuple[Tensor, Tensor]:
+    """Return c as [p, m·K], and the samples' rows as [batch, K·q, n]."""
+    c = torch.stack([term.c for term in kron], dim=2).flatten(1)
+    return c, torch.cat([term.d[term.ids] * term.scale for term in kron], dim=1)

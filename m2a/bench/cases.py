@@ -1,0 +1,77 @@
+"""The shapes that are timed."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class Case:
+    """One square projection with a frozen base.
+
+    Args:
+        part: the whole layer, its adapter terms alone, or its Kronecker terms alone
+        training: forward and backward, or else a forward pass without gradients
+    """
+
+    width: int = 768
+    batch: int = 32
+    seq: int = 64
+    rank: int = 16
+    attributes: int = 2
+    dropout: float = 0.0
+    ids: Literal["alike", "different", "zipf"] = "different"
+    dtype: torch.dtype = torch.float32
+    part: Literal["layer", "adapters", "kron"] = "layer"
+    training: bool = True
+
+    def __str__(self) -> str:
+        words = [f"{self.batch}×{self.seq}", f"width {self.width}"]
+        words += ["Kronecker terms alone"] if self.part == "kron" else [f"rank {self.rank}"]
+        words += ["adapters alone"] * (self.part == "adapters")
+        words += [f"{self.attributes} attribute{'s' * (self.attributes > 1)}"] * (self.attributes != 2)
+        words += [f"dropout {self.dropout}"] * (self.dropout > 0)
+        words += [{"alike": "ids all alike", "zipf": "Zipf ids"}[self.ids]] if self.ids != "different" else []
+        words += [{torch.bfloat16: "bf16", torch.float16: "fp16"}[self.dtype]] if self.dtype != torch.float32 else []
+        return ", ".join(words + ["decoding"] * (not self.training))
+
+
+_DECODING = Case(batch=64, seq=1, training=False)
+
+HEADLINE = [Case(rank=128), Case(batch=8, seq=512, rank=128), Case()]
+ON_CPU = [*HEADLINE, Case(rank=128, dropout=0.1), Case(part="kron"), _DECODING]
+ON_GPU = [
+    replace(case, dtype=torch.bfloat16)
+    for case in (
+        Case(4096, 8, 1024),
+        Case(768, 32, 512, 128),
+        Case(768, 32, 512, 128, dropout=0.1),
+        Case(4096, 64, 4),
+        _DECODING,
+        replace(_DECODING, width=4096),
+    )
+]
+
+# One thing at a time is varied around Case(), and then the corners are visited.
+GRID = [
+    *ON_CPU,
+    Case(dropout=0.1),
+    *(Case(rank=rank, dtype=torch.bfloat16) for rank in (16, 128)),
+    *(Case(rank=rank, part="adapters") for rank in (16, 128)),
+    *(Case(rank=rank) for rank in (8, 64)),
+    *(Case(attributes=attributes) for attributes in (1, 3, 4)),
+    Case(ids="alike"),
+    Case(ids="zipf"),
+    Case(width=384),
+    Case(1024, 8, 128),
+    Case(2048, 4, 128),
+    Case(4096, 4, 128),
+    Case(batch=64, seq=1),
+    Case(batch=64, seq=8),
+    Case(batch=1, seq=2048),
+    Case(384, 4, 8, 8, 1),
+    replace(_DECODING, rank=128),
+    replace(_DECODING, batch=1),
+    replace(_DECODING, width=4096, batch=16),
+]

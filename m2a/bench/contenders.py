@@ -1,0 +1,147 @@
+"""Every way to compute one case, on the same tensors, checked for equal results."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from m2a.bench import rivals
+from m2a.bench.cases import Case
+from m2a.bench.timing import Step
+from m2a_kernels import Kron, LoRA, Projection, dispatch, factor_shapes, m2a_projections
+from m2a_kernels.call import shape_of
+
+OURS = "m2a"
+BEST_PYTORCH = ("eager", "eager, folded", "compiled")
+Forward = Callable[[], Tensor]
+
+
+class Contenders:
+    """The forward pass of each contender, by name.
+
+    Args:
+        quick: leave out the rivals that take long to set up or to run: compiled, dense and PEFT
+        backends: also time each backend and schedule by name
+    """
+
+    def __init__(self, case: Case, device: torch.device, *, quick: bool = False, backends: bool = False) -> None:
+        self.case, self.device = case, device
+        self._draw()
+        x, weight, bias, lora, kron = self.x, self.weight, self.bias, self.lora, self.kron
+        full: dict[str, Forward] = {
+            OURS: partial(self._ours, kron),
+            "eager": partial(rivals.best_pytorch, x, weight, bias, lora, kron),
+            "eager, folded": partial(rivals.best_pytorch, x, weight, bias, lora, kron, rivals.folded_kron),
+        }
+        plain: dict[str, Forward] = {}
+        if lora:
+            plain = {"lora": partial(rivals.plain_lora, x, weight, bias, lora), "m2a, no ids": partial(self._ours, [])}
+        if not quick:
+            full |= self._compiled()
+            if case.batch * case.width**2 <= 2**27:  # half a gigabyte for each copy of the matrices
+                full["dense"] = partial(rivals.best_pytorch, x, weight, bias, lora, kron, rivals.dense_kron)
+            if weight is not None and importlib.util.find_spec("peft"):
+                plain["peft"] = self._peft()
+        if backends:
+            full |= self._backends()
+        self.forwards = full | plain | ({} if weight is None else {"frozen": partial(F.linear, x, weight, bias)})
+        for group in (full, plain):
+            self._check_equal(group)
+
+    def steps(self, *, backward: bool = True) -> dict[str, Step]:
+        return {name: partial(self._step, forward, backward) for name, forward in self.forwards.items()}
+
+    def _step(self, forward: Forward, backward: bool) -> list[Tensor | None]:
+        with torch.set_grad_enabled(self.case.training):
+            y = forward()
+        if not (backward and self.case.training):
+            return [y]
+        return [y, *torch.autograd.grad(y, self.leaves, self.dy, allow_unused=True)]
+
+    def _draw(self) -> None:
+        case, generator = self.case, torch.Generator().manual_seed(0)
+        width, rows = case.width, max(case.batch, 64)
+        p, q, m, n = factor_shapes(width, width)
+        self.leaves: list[Tensor] = []
+
+        def draw(*shape: int, fan_in: int = 1, trains: bool = True) -> Tensor:
+            values = (torch.randn(shape, generator=generator) * fan_in**-0.5).to(self.device, case.dtype)
+            parameter = nn.Parameter(values, requires_grad=trains and case.training)
+            self.leaves += [parameter] * trains
+            return parameter
+
+        def ids() -> Tensor:
+            if case.ids == "zipf":
+                return torch.multinomial(1 / torch.arange(1, rows + 1), case.batch, True, generator=generator)
+            chosen = torch.randperm(rows, generator=generator)[: case.batch]
+            return chosen if case.ids == "different" else chosen[:1].repeat(case.batch)
+
+        self.x, self.dy = draw(case.batch, case.seq, width), draw(case.batch, case.seq, width, trains=False)
+        self.weight = draw(width, width, fan_in=width, trains=False) if case.part == "layer" else None
+        self.bias = draw(width, trains=False) if case.part == "layer" else None
+        self.lora = [
+            LoRA(draw(case.rank, width, fan_in=width), draw(width, case.rank, fan_in=case.rank), 0.5, case.dropout)
+            for _ in range(case.part != "kron")
+        ]
+        self.kron = [
+            Kron(draw(p, m, fan_in=p), draw(rows, q, n, fan_in=q), ids().to(self.device), 0.5 / case.attributes)
+            for _ in range(case.attributes)
+        ]
+
+    def _ours(self, kron: list[Kron], backend: str = "auto", schedule: str = "auto") -> Tensor:
+        projection = Projection(self.weight, self.bias, self.lora, kron)
+        return m2a_projections(self.x, [projection], backend=backend, schedule=schedule)[0]
+
+    def _backends(self) -> dict[str, Forward]:
+        shapes = (shape_of(self.case.width, Projection(self.weight, self.bias, self.lora, self.kron)),)
+        forwards: dict[str, Forward] = {"reference": partial(self._ours, self.kron, "reference")}
+        for name in ("triton", "cuda") if self.device.type == "cuda" else ("cpu",):
+            if dispatch.refusal(name, self.device, self.case.dtype, shapes) is None:
+                for schedule in ("beside",) if name == "cuda" or self.weight is None else ("beside", "inside"):
+                    forwards[f"{name} {schedule}"] = partial(self._ours, self.kron, name, schedule)
+        return forwards
+
+    def _compiled(self) -> dict[str, Forward]:
+        torch.compiler.reset()  # Past eight shapes of one function, the compiler would silently run it eagerly.
+        compiled = torch.compile(rivals.best_pytorch, fullgraph=True, dynamic=False)
+        forward = partial(compiled, self.x, self.weight, self.bias, self.lora, self.kron)
+        try:
+            self._step(forward, True)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            warnings.warn(f"timing without the compiled rival, which failed to build: {error}", stacklevel=1)
+            return {}
+        return {"compiled": forward}
+
+    def _peft(self) -> Forward:
+        import peft
+
+        (term,), width = self.lora, self.case.width
+        base = nn.Linear(width, width, device=self.device, dtype=self.case.dtype)
+        config = peft.LoraConfig(
+            r=len(term.a), lora_alpha=term.scale * len(term.a), lora_dropout=term.dropout, target_modules=["0"]
+        )
+        layer = peft.inject_adapter_in_model(config, nn.Sequential(base))[0]
+        layer.base_layer.weight, layer.base_layer.bias = self.weight, self.bias
+        layer.lora_A["default"].weight, layer.lora_B["default"].weight = term.a, term.b
+        return partial(layer, self.x)
+
+    def _check_equal(self, forwards: dict[str, Forward]) -> None:
+        """Compare the output and every gradient. Masks differ between libraries, so dropout's case is checked without."""
+        if self.case.dropout:
+            if OURS in forwards:
+                Contenders(replace(self.case, dropout=0.0), self.device, quick=len(forwards) <= 3)
+            return
+        limit = 1e-5 if self.case.dtype == torch.float32 else 5e-2
+        results = {name: self._step(forward, True) for name, forward in forwards.items()}
+        expected = next(iter(results.values()), [])
+        for name, actual in results.items():
+            for left, right in zip(actual, expected, strict=True):
+                if left is None and right is None:
+                    continue
+                if left is None or right is None or not (left - right).float().norm() <= limit * right.float().norm():
+                    raise RuntimeError(f"{name} and {next(iter(results))} give different results for {self.case}")

@@ -1,0 +1,83 @@
+"""Timing in turns, so that whatever slows the machine slows every contender alike."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+Step = Callable[[], object]
+
+_SHORTEST_TURN = 0.01  # seconds; a quicker step is repeated
+_SLOW_FACTOR = 5  # A contender this many times slower than the median one takes only every fifth turn.
+
+
+class Turns:
+    """Times each of several steps once a round."""
+
+    def __init__(self, steps: dict[str, Step], device: torch.device) -> None:
+        self.steps, self.device = steps, device
+        self.seconds: dict[str, list[float]] = {name: [] for name in steps}
+        for step in steps.values():
+            step()
+        first = {name: self._time(step, 1) for name, step in steps.items()}
+        self._repeats = {name: max(1, round(_SHORTEST_TURN / seconds)) for name, seconds in first.items()}
+        limit = max(_SLOW_FACTOR * statistics.median(first.values()), 10 * _SHORTEST_TURN)
+        self._slow = {name for name, seconds in first.items() if seconds > limit}
+        self._round = 0
+        self.round_seconds = sum(max(first[name], _SHORTEST_TURN) for name in steps if name not in self._slow)
+
+    def take(self, name: str) -> None:
+        self.seconds[name].append(self._time(self.steps[name], self._repeats[name]))
+
+    def round(self, without: str | None = None) -> None:
+        """Give each contender a turn. The order rotates, so that none always inherits the same one's caches."""
+        names = [name for name in self.steps if name != without]
+        shift = self._round % max(len(names), 1)
+        for name in names[shift:] + names[:shift]:
+            if name not in self._slow or self._round % 5 == 0:
+                self.take(name)
+        self._round += 1
+
+    def summary(self) -> dict[str, dict[str, float]]:
+        """Return each median in milliseconds, and as its noise half the interquartile range over the median."""
+        results = {}
+        for name, seconds in self.seconds.items():
+            low, median, high = statistics.quantiles(seconds * 2, n=4, method="inclusive")  # doubled: one is enough
+            results[name] = {"ms": round(median * 1e3, 4), "noise": round((high - low) / 2 / median, 3)}
+        return results
+
+    def _time(self, step: Step, repeats: int) -> float:
+        self._wait()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        self._wait()
+        return (time.perf_counter() - start) / repeats
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+def hardware(device: torch.device) -> dict[str, object]:
+    """Name what a figure was measured on."""
+    from m2a_kernels import dispatch
+
+    facts: dict[str, object] = {"cpu": _cpu_name(), "threads": torch.get_num_threads(), "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        return {"gpu": torch.cuda.get_device_name(device), **facts}
+    if dispatch.refusal("cpu", device, torch.float32, ()) is None:
+        facts["instructions"] = dispatch.load("cpu").instruction_set()
+    return facts
+
+
+def _cpu_name() -> str:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    if "model name" not in fields:
+        return platform.processor() or platform.machine()
+    return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
