@@ -1,0 +1,3 @@
+from m2a.cli import main
+
+raise SystemExit(main())

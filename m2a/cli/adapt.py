@@ -1,0 +1,40 @@
+"""`m2a adapt`."""
+
+import argparse
+from pathlib import Path
+
+from m2a.cli import options
+from m2a.training.folder import check_destination
+from m2a.training.settings import Settings
+
+_SETTINGS = ("epochs", "seed", "table_lr", "bias_lr", "shrinkage")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run(parser)
+    parser.add_argument("data", type=Path, help="labelled rows of the new ids, with the run's columns")
+    options.add_destination(parser)
+    options.add_encoding(parser)
+    parser.add_argument("--epochs", type=float, help=f"passes over the rows (default: {Settings.epochs})")
+    parser.add_argument("--seed", type=int, help=f"seed of their order (default: {Settings.seed})")
+    for flag in ("--table-lr", "--bias-lr", "--shrinkage"):
+        parser.add_argument(flag, type=float, metavar="N", help="as in m2a train (default: the run's)")
+    options.add_machine(parser, training=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_destination(args.out, overwrite=args.overwrite)
+
+    from m2a.data.corpora import read_rows
+    from m2a.training.adapt import adapt_run
+    from m2a.training.run import Run
+
+    machine = options.machine_from(args)
+    trained = Run.load(args.run, machine, backbone=args.model)
+    table = read_rows(args.data, trained.columns.all, encoding=args.encoding, part="train")
+    changes = {name: getattr(args, name) for name in _SETTINGS if getattr(args, name) is not None}
+    report = adapt_run(trained, table, machine, **changes)
+    trained.save(args.out, report)
+    added = ", ".join(f"{count} of {options.printable(name)}" for name, count in report["added_ids"].items())
+    print(f"Fitted new ids ({added}) on {report['rows']['train']} rows. Saved to {args.out}.")
+    return 0

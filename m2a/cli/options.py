@@ -1,0 +1,98 @@
+"""Flags and output that several commands share."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from m2a.training.settings import Machine
+
+if TYPE_CHECKING:
+    from m2a.training.run import Run
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", default="utf-8", help="of the text files, such as cp1252 (default: utf-8)")
+
+
+def add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, help="a folder that m2a train wrote")
+    parser.add_argument("--model", help="where the run's pretrained backbone is now, if it has moved")
+
+
+def add_destination(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="the run folder to write")
+    parser.add_argument("--overwrite", action="store_true", help="replace a run that is already there")
+
+
+def add_view(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("ids")
+    group.add_argument("--general", action="store_true", help="hide all ids; their columns need not exist")
+    group.add_argument("--hide", action="append", default=[], metavar="ATTRIBUTE", help="hide one attribute's ids")
+    group.add_argument(
+        "--unknown",
+        choices=("general", "mean", "random"),
+        default="general",
+        help="what stands in for an unknown id: the general module (default), the mean of all ids, or a random id",
+    )
+
+
+def add_machine(parser: argparse.ArgumentParser, *, training: bool) -> None:
+    group = parser.add_argument_group("machine")
+    group.add_argument(
+        "--backend", choices=("auto", "reference", "cpu", "triton", "cuda"), default="auto", help="(default: auto)"
+    )
+    group.add_argument(
+        "--precision",
+        choices=("auto", "fp32", "bf16", "fp16"),
+        default="auto" if training else "fp32",
+        help="auto is bf16 where the hardware has it, else fp32 (default: %(default)s)",
+    )
+    group.add_argument("--no-progress", dest="progress", action="store_false", help="show no progress bar")
+    if training:
+        group.add_argument("--gradient-checkpointing", action="store_true", help="recompute activations to save memory")
+        group.add_argument("--host-tables", action="store_true", help="keep the ids' rows out of GPU memory")
+
+
+def machine_from(args: argparse.Namespace) -> Machine:
+    """Return the machine's settings, and silence transformers' notes on the head that every run adds."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return Machine(**{field.name: getattr(args, field.name) for field in fields(Machine) if field.name in args})
+
+
+def load_for_prediction(args: argparse.Namespace) -> tuple["Run", tuple[str, ...]]:
+    """Return the run that `add_run` and `add_view` describe, and the attributes to hide."""
+    import torch
+
+    from m2a.training.run import Run
+
+    run = Run.load(args.run, machine_from(args), backbone=args.model, mmap=True)
+    for name in args.hide:
+        if name not in run.columns.attributes:
+            raise ValueError(f"--hide {name}: the run's attributes are {list(run.columns.attributes)}")
+    run.model.unknown = args.unknown
+    torch.manual_seed(run.settings.seed)  # For --unknown random.
+    return run, run.columns.attributes if args.general else tuple(dict.fromkeys(args.hide))
+
+
+def printable(text: str) -> str:
+    """Return a user's text with control characters spelled out, so that it cannot steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def score_table(scores: dict[str, dict[str, Any]]) -> str:
+    """Lay out results of `score`, one a line."""
+    names = [n for n in ("accuracy", "macro_f1", "log_loss", "rmse") if any(s[n] is not None for s in scores.values())]
+    width = max(len(printable(title)) for title in scores)
+    lines = [" " * width + "".join(f"{name:>10}" for name in (*names, "rows"))]
+    for title, values in scores.items():
+        figures = "".join(f"{'-':>10}" if values[name] is None else f"{values[name]:>10.4f}" for name in names)
+        lines.append(f"{printable(title):<{width}}{figures}{values['rows']:>10}")
+    return "\n".join(lines)
+
+
+def unknown_notes(counts: dict[str, int]) -> list[str]:
+    return [f"{count} rows have an unknown {printable(name)}." for name, count in counts.items() if count]

@@ -1,0 +1,30 @@
+"""`m2a remove`."""
+
+import argparse
+
+from m2a.cli import options
+from m2a.training.folder import check_destination
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "This is not unlearning: the shared modules keep what they learned from these ids' data."
+    options.add_run(parser)
+    parser.add_argument("attribute", help="the column that the ids belong to")
+    parser.add_argument("ids", nargs="+", metavar="id", help="the ids whose names and rows are removed")
+    options.add_destination(parser)
+    parser.set_defaults(precision="fp32")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_destination(args.out, overwrite=args.overwrite)
+
+    from m2a.training.run import Run
+
+    trained = Run.load(args.run, options.machine_from(args), backbone=args.model)
+    if args.attribute not in trained.columns.attributes:
+        raise ValueError(f"the run has no attribute {args.attribute!r}; it has {list(trained.columns.attributes)}")
+    ids = list(dict.fromkeys(args.ids))
+    trained.model.remove_ids(**{args.attribute: ids})
+    trained.save(args.out, {"removed_ids": {args.attribute: len(ids)}})
+    print(f"Removed {len(ids)} ids. Saved to {args.out}.")
+    return 0

@@ -1,0 +1,66 @@
+"""Add ids to a finished run, and fit only their rows."""
+
+import logging
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from m2a.data.labels import is_labelled
+from m2a.data.tables import cells
+from m2a.training.fit import make_trainer
+from m2a.training.recipe import M2ARecipe
+from m2a.training.run import Run
+from m2a.training.settings import Machine, Settings
+from m2a_kernels.dispatch import record_backends
+
+logger = logging.getLogger(__name__)
+
+_STEPS_AN_EPOCH = 100
+
+
+def adapt_run(run: Run, table: pd.DataFrame, machine: Machine, **changes: Any) -> dict[str, Any]:
+    """Fit the ids in `table` that `run` does not have, in place, and return a report.
+
+    Args:
+        changes: Settings for this fit, such as `epochs`. The defaults are those of `m2a train`'s default preset.
+    """
+    if not run.columns.attributes:
+        raise ValueError("this run was trained without --attribute, so it has no ids to add to")
+    targets = run.labels.encode(table, run.columns.label)
+    labelled, known = is_labelled(targets), run.ids(table)
+    new: dict[str, list[str]] = {}
+    useful = pd.Series(False, range(len(table)))
+    for attribute, ids in zip(run.columns.attributes, known.T, strict=True):
+        names = pd.Series(cells(table, attribute))
+        fresh = labelled & (ids < 0) & (names != "")
+        useful |= fresh
+        if fresh.any():
+            new[attribute] = sorted(set(names[fresh]))
+    if not new:
+        raise ValueError(f"no labelled row has an id that is new to this run, in {list(run.columns.attributes)}")
+    keep = useful.to_numpy()
+    if not keep.all():
+        logger.warning("%d rows have no new id or no label, and are not used", (~keep).sum())
+
+    run.model.add_ids(**new)
+    run.model.train_only_ids(**new)
+    rows = run.rows(table[keep], run.ids(table[keep]), targets[keep])
+    # A run trained by plain AdamW has no row-wise rates to inherit.
+    trained = run.settings.recipe if run.settings.recipe.row_wise else Settings().recipe
+    recipe = M2ARecipe(hide_rate=0.0, table_lr=trained.table_lr, bias_lr=trained.bias_lr, shrinkage=trained.shrinkage)
+    # A row takes one step for each batch that it is in, so a few new ids need small batches to move as far as they
+    # would have in training.
+    batch_size = min(run.settings.batch_size, max(*map(len, new.values()), len(rows) // _STEPS_AN_EPOCH))
+    settings = Settings(recipe=recipe, batch_size=batch_size).changed(**changes)
+    with tempfile.TemporaryDirectory() as scratch, record_backends() as backends:
+        make_trainer(replace(run, settings=settings), machine, Path(scratch), rows, None).train()
+    run.model.train_all()
+    return {
+        "backend": ", ".join(sorted(set(backends))),
+        "precision": run.precision,
+        "rows": {"train": len(rows), "unused": len(table) - len(rows)},
+        "added_ids": {attribute: len(names) for attribute, names in new.items()},
+    }

@@ -1,0 +1,79 @@
+"""Load a pretrained classifier and its tokenizer, in a precision that suits the machine."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(asked: str) -> str:
+    """Resolve "auto" to bf16 where the hardware multiplies it natively; elsewhere bf16 is far slower than fp32."""
+    on_gpu = torch.cuda.is_available()
+    if asked == "fp16" and not on_gpu:
+        raise ValueError("--precision fp16 needs a GPU; on a CPU use bf16 or fp32")
+    if asked != "auto":
+        return asked
+    native = (
+        torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
+    )
+    return "bf16" if native else "fp32"
+
+
+def locate(model: str) -> str:
+    """Return a name that finds the same backbone from any working folder."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+def _unavailable(model: str, error: Exception) -> ValueError:
+    cause = str(error).strip().partition("\n")[0]
+    return ValueError(f"cannot load the backbone {model!r}; give --model a Hugging Face name or a folder ({cause})")
+
+
+def load_tokenizer(model: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise _unavailable(model, error) from None
+
+
+def load_classifier(model: str, outputs: int, dtype: torch.dtype) -> Any:
+    """Return the backbone with a head of `outputs` logits, or with one regression output."""
+    try:
+        return AutoModelForSequenceClassification.from_pretrained(
+            model,
+            num_labels=outputs,
+            problem_type="regression" if outputs == 1 else "single_label_classification",
+            ignore_mismatched_sizes=True,  # A fine-tuned checkpoint has a head for its own classes.
+            use_safetensors=True,
+            dtype=dtype,
+        )
+    except (OSError, ValueError) as error:
+        raise _unavailable(model, error) from None
+
+
+def choose_attention(backbone: Any, precision: str, max_length: int) -> None:
+    """Avoid PyTorch's fused CPU attention when training on short texts in bf16.
+
+    Forward plus backward on an AMD EPYC, it took 3.2 times as long as plain attention at 30 tokens, 1.0 at 500.
+    """
+    if precision == "bf16" and max_length <= 512 and not torch.cuda.is_available():
+        backbone.set_attn_implementation("eager")
+
+
+def longest_input(backbone: Any, tokenizer: Any) -> int:
+    """Return how many tokens the backbone can take."""
+    positions = getattr(backbone.config, "max_position_embeddings", tokenizer.model_max_length)
+    # RoBERTa numbers its positions from after the padding id.
+    skipped = getattr(getattr(backbone.base_model, "embeddings", None), "padding_idx", -1) + 1
+    return min(tokenizer.model_max_length, positions - skipped)
+
+
+def switch_off_dropout(backbone: Any) -> None:
+    for module in backbone.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        elif isinstance(getattr(module, "attention_dropout", None), float):
+            module.attention_dropout = 0.0

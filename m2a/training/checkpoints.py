@@ -1,0 +1,61 @@
+"""The part of a checkpoint that is not the model, as safetensors and JSON: resuming loads no pickle."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.trainer import TRAINER_STATE_NAME
+
+FORMAT_VERSION = 1
+_FILE = "optimizer.safetensors"
+
+
+def last_whole_checkpoint(folder: Path) -> Path | None:
+    """Return the newest checkpoint that was not cut short. `Trainer` writes its own state last."""
+    found = [path for path in folder.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
+    for path in sorted(found, key=lambda path: -int(path.name.removeprefix("checkpoint-"))):
+        try:
+            json.loads((path / TRAINER_STATE_NAME).read_text())
+        except (OSError, ValueError):
+            continue
+        return path
+    return None
+
+
+def save_progress(folder: Path, optimizer: Any, others: dict[str, Any], *, write: bool) -> None:
+    """Save an optimiser, and `others` whose `state_dict` is plain data. Every rank calls this, to gather shards."""
+    state = optimizer.state_dict()
+    tensors = {
+        f"{index}.{name}": (value.full_tensor() if isinstance(value, DTensor) else value).contiguous()
+        for index, values in state["state"].items()
+        for name, value in values.items()
+    }
+    plain = {name: other.state_dict() for name, other in others.items()} | {"param_groups": state["param_groups"]}
+    if write:
+        save_file(tensors, folder / _FILE, {"format_version": str(FORMAT_VERSION), "state": json.dumps(plain)})
+
+
+def load_progress(folder: Path, optimizer: Any, others: dict[str, Any]) -> None:
+    """Undo `save_progress`."""
+    if not (folder / _FILE).is_file():
+        raise ValueError(f"{folder} has no {_FILE}, so training cannot resume from it")
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    with safe_open(folder / _FILE, "pt") as file:
+        metadata = file.metadata()
+        if metadata["format_version"] != str(FORMAT_VERSION):
+            raise ValueError(f"{folder} has format {metadata['format_version']}; this m2a reads {FORMAT_VERSION}")
+        for key in file.keys():  # noqa: SIM118 (not a mapping)
+            index, name = key.split(".", 1)
+            value, parameter = file.get_tensor(key).clone(), parameters[int(index)]
+            if isinstance(parameter, DTensor) and value.shape == parameter.shape:
+                value = distribute_tensor(value, parameter.device_mesh, parameter.placements)
+            state.setdefault(int(index), {})[name] = value
+    plain = json.loads(metadata["state"])
+    optimizer.load_state_dict({"state": state, "param_groups": plain["param_groups"]})
+    for name, other in others.items():
+        other.load_state_dict(plain[name])

@@ -1,0 +1,113 @@
+"""Turn a data set's rows into padded batches that carry their ids."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from m2a.data.tokens import tokenize
+from m2a.training.objective import IGNORE, task_of
+
+if TYPE_CHECKING:
+    from m2a import M2AModel
+
+Row = Mapping[str, Any]
+
+
+def _pad(sequences: Sequence[Any], value: int) -> Tensor:
+    padded = np.full((len(sequences), max(map(len, sequences))), value, dtype=np.int64)
+    for row, sequence in zip(padded, sequences, strict=True):
+        row[: len(sequence)] = np.asarray(sequence)
+    return torch.from_numpy(padded)
+
+
+class M2ACollator:
+    """Pads rows on the right, and adds `attribute_ids`.
+
+    A row has
+    - `input_ids` (with `token_type_ids`, if any), or `text` (with `text_pair`, if any);
+    - a column for each of the model's attributes, or `attribute_ids`;
+    - `labels` or `label`: a class index or a number, None if unlabelled. A language model needs none.
+
+    Args:
+        max_length: A longer `text` keeps its head and its tail. `input_ids` are taken as they are.
+    """
+
+    def __init__(self, tokenizer: Any, model: "M2AModel", *, max_length: int = 512) -> None:
+        self.tokenizer = tokenizer
+        self._model = model
+        self._task = task_of(model.backbone)
+        self._max_length = min(max_length, tokenizer.model_max_length)
+        # A decoder finds a row's last token by the padding id in its config.
+        candidates = (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id)
+        self._padding = next((token for token in candidates if token is not None), 0)
+        if self._task != "lm":
+            model.config.pad_token_id = self._padding
+
+    def _ids(self, rows: Sequence[Row]) -> Tensor:
+        if "attribute_ids" in rows[0]:
+            return torch.as_tensor(np.array([row["attribute_ids"] for row in rows]))
+        attributes = list(self._model.m2a_config.attributes)
+        if missing := [name for name in attributes if name not in rows[0]]:
+            raise ValueError(
+                f"the rows have no column {missing[0]!r} and no 'attribute_ids'; they have {list(rows[0])} "
+                "(the stock Trainer drops columns unless remove_unused_columns=False)"
+            )
+        return self._model.encode_ids(**{name: [row[name] for row in rows] for name in attributes})
+
+    def _labels(self, values: list[Any]) -> Tensor:
+        if self._task == "lm":
+            return _pad(values, IGNORE)
+        if self._task == "regression":
+            return torch.tensor([math.nan if value is None else float(value) for value in values])
+        classes = self._model.config.num_labels
+        for value in values:
+            if isinstance(value, str) or not (value is None or value == IGNORE or value in range(classes)):
+                raise ValueError(f"the label {value!r} is not a class index from 0 to {classes - 1}, or None")
+        return torch.tensor([IGNORE if value is None else int(value) for value in values])
+
+    def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        tokens: Sequence[Row] = rows
+        if "input_ids" not in rows[0]:
+            if "text" not in rows[0]:
+                raise ValueError(f"the rows have neither 'input_ids' nor 'text'; they have {list(rows[0])}")
+            pairs = [row["text_pair"] or "" for row in rows] if "text_pair" in rows[0] else None
+            tokens = tokenize(self.tokenizer, [row["text"] or "" for row in rows], pairs, max_length=self._max_length)
+        batch = {
+            "input_ids": _pad([row["input_ids"] for row in tokens], self._padding),
+            "attention_mask": _pad([row.get("attention_mask", [1] * len(row["input_ids"])) for row in tokens], 0),
+        }
+        if "token_type_ids" in tokens[0]:
+            batch["token_type_ids"] = _pad([row["token_type_ids"] for row in tokens], 0)
+        if self._model.m2a_config.attributes:
+            batch["attribute_ids"] = self._ids(rows)
+        for name in ("labels",) if self._task == "lm" else ("label", "labels"):
+            if any(name in row for row in rows):
+                batch["labels"] = self._labels([row.get(name) for row in rows])
+        return batch
+
+
+class SimilarLengths(torch.utils.data.Sampler[int]):
+    """Shuffles rows so that each optimiser step gets similar lengths, in an order fixed by the seed and the epoch.
+
+    The stock length-grouped sampler draws from the global generator, so a resumed run would see another order.
+    """
+
+    STEPS_SORTED_TOGETHER = 50
+
+    def __init__(self, lengths: Sequence[int], rows_a_step: int, seed: int, epoch: Callable[[], int]) -> None:
+        self.lengths, self.rows_a_step, self.seed, self.epoch = np.array(lengths), rows_a_step, seed, epoch
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[int]:
+        rng = np.random.default_rng([self.seed, self.epoch()])
+        order = rng.permutation(len(self))
+        whole = len(order) - len(order) % self.rows_a_step
+        pool = np.arange(whole) // (self.rows_a_step * self.STEPS_SORTED_TOGETHER)
+        steps = order[np.lexsort((self.lengths[order[:whole]], pool))].reshape(-1, self.rows_a_step)
+        yield from rng.permutation(steps).ravel().tolist() + order[whole:].tolist()
