@@ -30,6 +30,8 @@ class Contenders:
     """
 
     def __init__(self, case: Case, device: torch.device, *, quick: bool = False, backends: bool = False) -> None:
+        if case.dropout:  # Each library draws its own masks, so the same contenders are compared without dropout.
+            Contenders(replace(case, dropout=0.0), device, quick=quick, backends=backends)
         self.case, self.device = case, device
         self._draw()
         x, weight, bias, lora, kron = self.x, self.weight, self.bias, self.lora, self.kron
@@ -50,8 +52,9 @@ class Contenders:
         if backends:
             full |= self._backends()
         self.forwards = full | plain | ({} if weight is None else {"frozen": partial(F.linear, x, weight, bias)})
-        for group in (full, plain):
-            self._check_equal(group)
+        if not case.dropout:
+            self._check_equal(full)
+            self._check_equal(plain)
 
     def steps(self, *, backward: bool = True) -> dict[str, Step]:
         return {name: partial(self._step, forward, backward) for name, forward in self.forwards.items()}
@@ -81,7 +84,8 @@ class Contenders:
             chosen = torch.randperm(rows, generator=generator)[: case.batch]
             return chosen if case.ids == "different" else chosen[:1].repeat(case.batch)
 
-        self.x, self.dy = draw(case.batch, case.seq, width), draw(case.batch, case.seq, width, trains=False)
+        self.x = draw(case.batch, case.seq, width)
+        self.dy = draw(case.batch, case.seq, width, trains=False).detach()
         self.weight = draw(width, width, fan_in=width, trains=False) if case.part == "layer" else None
         self.bias = draw(width, trains=False) if case.part == "layer" else None
         self.lora = [
@@ -131,11 +135,7 @@ class Contenders:
         return partial(layer, self.x)
 
     def _check_equal(self, forwards: dict[str, Forward]) -> None:
-        """Compare the output and every gradient. Masks differ between libraries, so dropout's case is checked without."""
-        if self.case.dropout:
-            if OURS in forwards:
-                Contenders(replace(self.case, dropout=0.0), self.device, quick=len(forwards) <= 3)
-            return
+        """Compare the output and every gradient."""
         limit = 1e-5 if self.case.dtype == torch.float32 else 5e-2
         results = {name: self._step(forward, True) for name, forward in forwards.items()}
         expected = next(iter(results.values()), [])

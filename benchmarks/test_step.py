@@ -1,0 +1,168 @@
+"""Whole training steps: forward, backward and the optimiser, with a frozen backbone in fp32."""
+
+import copy
+from unittest import mock
+
+import peft
+import pytest
+import torch
+import transformers as hf
+
+import m2a
+from m2a.bench.memory import peak_bytes
+from m2a.bench.rivals import dense_kron
+from m2a.training import fit
+from m2a.training.backbone import load_classifier
+from m2a.training.run import Run
+from m2a.training.settings import DEFAULT_MODEL, PRESETS, Machine
+from m2a_kernels import Kron
+from m2a_kernels.backends import reference
+
+MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
+YELP = {"user": 4818, "item": 4194}
+
+
+def bert(sizes, device):
+    torch.manual_seed(0)
+    return hf.BertForSequenceClassification(hf.BertConfig(num_labels=5, **sizes)).to(device)
+
+
+def reviews(device):
+    tokens = torch.randint(1000, 30000, (16, 64), device=device)
+    return {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens[:, 0] % 5}
+
+
+def draw_ids(attributes, rows):
+    return torch.stack([torch.randint(count, (rows,)) for count in attributes.values()], dim=1)
+
+
+def stepper(model, optimizer, passes):
+    model.train()
+
+    def step():
+        for loss in passes(model):
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def m2a_step(backbone, batch, attributes, ids=None, backend="auto", **options):
+    """Without `ids`, each step draws new ones, so that a large table's rows are not in the cache."""
+    model = m2a.get_m2a_model(backbone, m2a.M2AConfig(attributes=attributes, **options), backend=backend)
+
+    def passes(model):
+        yield model(**batch, attribute_ids=draw_ids(attributes, len(batch["labels"])) if ids is None else ids).loss
+
+    return stepper(model, m2a.create_optimizer(model, lr=1e-4), passes)
+
+
+def adamw(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4, fused=True)
+
+
+def peft_step(backbone, batch, rank, targets, **options):
+    model = peft.get_peft_model(backbone, peft.LoraConfig(r=rank, target_modules=targets, **options))
+    return stepper(model, adamw(model), lambda model: [model(**batch).loss])
+
+
+def peft_bert_step(device, batch, rank):
+    targets, head = ["query", "value", "intermediate.dense"], ["classifier", "pooler"]
+    return peft_step(bert(MINILM, device), batch, rank, targets, modules_to_save=head)
+
+
+def preset_step(preset, batch, folder, backend):
+    """Return what `m2a train` does for one batch, from masking to clipping and the update."""
+    settings, tokenizer = PRESETS[preset], hf.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    config = fit._m2a_config({name: list(map(str, range(count))) for name, count in YELP.items()}, settings)
+    model = m2a.get_m2a_model(load_classifier(str(folder), 5, torch.float32), config, backend=backend)
+    rows = [{"input_ids": [0], "attribute_ids": ids.tolist()} for ids in draw_ids(YELP, 1000)]
+    run = Run(model, tokenizer, None, None, settings, "fp32")
+    trainer = fit.make_trainer(run, Machine(progress=False), folder / "run", rows, None)
+    optimizer = trainer.create_optimizer()
+
+    def passes(model):
+        trainer.state.global_step += 1
+        given = iter([batch | {"attribute_ids": draw_ids(YELP, 16)}])
+        (inputs,), counts = trainer.get_batch_samples(given, 1, batch["labels"].device)
+        yield trainer.compute_loss(model, inputs, num_items_in_batch=counts)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), settings.clip)
+
+    return stepper(model, optimizer, passes)
+
+
+def densely(step):
+    """Run a step of a model on the reference backend with a dense matrix for each sample."""
+
+    def kron(x, term, ids, sample):
+        delta = dense_kron(x, [Kron(term.c, term.d, ids.clamp(min=0), term.scale)])
+        return delta * (ids >= 0)[:, None, None]
+
+    return mock.patch.object(reference, "_kron", kron)(step)
+
+
+def peaks(steps, device):
+    return {name: peak_bytes(step, device) for name, step in steps.items()}
+
+
+@pytest.mark.parametrize("rank", [128, 16])
+def test_minilm(rank, device, in_turns, record):
+    batch = reviews(device)
+    steps = {
+        "m2a": m2a_step(bert(MINILM, device), batch, YELP, rank=rank),
+        "peft": peft_bert_step(device, batch, rank),
+        "reference": m2a_step(bert(MINILM, device), batch, YELP, rank=rank, backend="reference"),
+        "dense": densely(m2a_step(bert(MINILM, device), batch, YELP, rank=rank, backend="reference")),
+    }
+    record(
+        "step", f"MiniLM, rank {rank}, one view", times=in_turns(steps, at_least=15), peak_bytes=peaks(steps, device)
+    )
+
+
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_preset(preset, device, in_turns, record, tmp_path):
+    """The trainer's own step, on the same batch shape. PEFT's step is that of `test_minilm`, at the preset's rank."""
+    hf.BertForMaskedLM(hf.BertConfig(**MINILM)).save_pretrained(tmp_path)  # The paper's recipe needs an LM head.
+    batch = reviews(device)
+    steps = {
+        "m2a": preset_step(preset, batch, tmp_path, "auto"),
+        "peft": peft_bert_step(device, batch, PRESETS[preset].rank),
+        "dense": densely(preset_step(preset, batch, tmp_path, "reference")),
+    }
+    record("step", f"MiniLM, `--preset {preset}`", times=in_turns(steps), peak_bytes=peaks(steps, device))
+
+
+@pytest.mark.parametrize(("model", "sizes", "storage"), [("MiniLM", MINILM, "projected"), ("tiny", TINY, "table")])
+def test_a_million_ids(model, sizes, storage, device, in_turns, record):
+    batch = reviews(device)
+    steps = {
+        name: m2a_step(bert(sizes, device), batch, {"user": count}, storage=storage)
+        for name, count in {"million": 1_000_000, "thousand": 1_000}.items()
+    }
+    record("ids", f"{model}, `{storage}`", times=in_turns(steps, at_least=25), peak_bytes=peaks(steps, device))
+
+
+def test_smollm(device, in_turns, record):
+    backbone = hf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32).to(device)
+    tokens = torch.randint(1000, 30000, (8, 64), device=device)
+    batch, targets = {"input_ids": tokens, "labels": tokens}, ["q_proj", "v_proj", "gate_proj"]
+    config = peft.LoraConfig(r=16, target_modules=targets)
+    each = peft.get_peft_model(copy.deepcopy(backbone), config, adapter_name="0")
+    for user in range(1, 8):
+        each.add_adapter(str(user), copy.copy(config))
+    adapters = [parameter for name, parameter in each.named_parameters() if "lora_" in name]
+
+    def one_pass_each(model):
+        for user, row in enumerate(tokens):
+            model.set_adapter(str(user))
+            yield model(input_ids=row[None], labels=row[None], use_cache=False).loss
+
+    ours = {"rank": 16, "coarse_targets": targets, "fine_targets": targets[:2]}
+    steps = {
+        "m2a": m2a_step(copy.deepcopy(backbone), batch, {"user": 8}, torch.arange(8)[:, None], **ours),
+        "peft": peft_step(backbone, batch | {"use_cache": False}, 16, targets),
+        "peft, an adapter each": stepper(each, torch.optim.AdamW(adapters, lr=1e-4, fused=True), one_pass_each),
+    }
+    record("step", "SmolLM2-135M, 8 users, 8×64, rank 16", times=in_turns(steps), peak_bytes=peaks(steps, device))
