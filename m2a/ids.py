@@ -44,7 +44,26 @@ def segments(samples: int, inputs: Tensor, position_ids: Tensor | None, cu_seq_l
     return _boundaries(position_ids.expand(inputs.shape[0], -1), samples)
 
 
-def positions(cu_seqlens: Tensor, inputs: Tensor) -> Tensor:
+def keep_segments_apart(kwargs: dict[str, Any], cu_seqlens: Tensor, inputs: Tensor, config: Any, causal: bool) -> None:
+    """Complete a packed call's keywords, or refuse it if one user's tokens would attend to another's.
+
+    Without FlashAttention, only decoders separate segments: by their positions, and only with no mask and no cache.
+    """
+    mask = kwargs.get("attention_mask")
+    separated = causal if mask is None else not isinstance(mask, Tensor) or mask.ndim == 4
+    if not separated and "flash" not in str(config._attn_implementation):
+        remedy = "leave attention_mask out" if causal else "use FlashAttention"
+        raise ValueError(
+            f"this batch is packed, but the backbone would let its segments attend to each other; {remedy}, "
+            "or pass a block-diagonal attention_mask of shape [batch, 1, tokens, tokens]"
+        )
+    if causal:
+        kwargs.setdefault("use_cache", False)
+        if "position_ids" not in kwargs:
+            kwargs["position_ids"] = _positions(cu_seqlens, inputs)
+
+
+def _positions(cu_seqlens: Tensor, inputs: Tensor) -> Tensor:
     """Return position_ids that start again at each segment."""
     token = torch.arange(inputs.shape[0] * inputs.shape[1], device=inputs.device)
     bounds = cu_seqlens.long()

@@ -120,4 +120,7 @@ def _delta(adapter: Any, binding: Binding | None) -> Any:
     lora, kron = adapter.terms(binding)
     parts = [term.b @ term.a * term.scale * (1 if term.gate is None else term.gate) for term in lora]
     parts += [torch.kron(term.c, term.d[0].contiguous()).t() * term.scale * (term.ids >= 0) for term in kron]
-    return sum(parts, adapter.fine_c[0].new_zeros(adapter.fine_c[0].shape[1] * adapter.n, 1) if not parts else 0)
+    if not parts:
+        p, m = adapter.fine_c[0].shape
+        return adapter.fine_c[0].new_zeros(m * adapter.n, p * adapter.q)
+    return sum(parts)

@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.loss.loss_utils import ForSequenceClassificationLoss
 
-from m2a import checkpoint, merging, wrapping
+from m2a import checkpoint, merging, saving, wrapping
 from m2a.binding import Binder
 from m2a.config import UNKNOWN, M2AConfig, check_chance, check_choice
 from m2a.id_names import IdNames
-from m2a.ids import check_ids, positions, segments
+from m2a.ids import check_ids, keep_segments_apart, segments
 from m2a.layers import AdaptedLayer
+from m2a.recomputation import replace_input_hooks
 from m2a.routing import KEYWORD, bound_for_generation
-from m2a.row_gradients import is_distributed
 from m2a.tables import check_fits
 from m2a_kernels.dispatch import BACKENDS
 
@@ -70,11 +68,13 @@ class M2AModel(nn.Module):
         self.training = model.training
         self._backend = backend
         self._generates = hasattr(model, "generate")
+        self._causal = any(getattr(module, "is_causal", False) for module in model.modules())
         self._trained = {name for name, parameter in self.named_parameters() if parameter in trained}
         self._saved = set(self._trained)
         self._set_names(IdNames(config, {}))
         self.train_all()
-        self.register_load_state_dict_post_hook(_excuse_frozen)
+        replace_input_hooks(model)
+        self.register_load_state_dict_post_hook(saving.excuse_frozen)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -132,11 +132,8 @@ class M2AModel(nn.Module):
         cu_seq_lens = kwargs.get("cu_seq_lens_q")
         ids = self._checked(attribute_ids, inputs.shape[0] if cu_seq_lens is None else len(cu_seq_lens) - 1, inputs)
         cu_seqlens = segments(ids.shape[0], inputs, position_ids, cu_seq_lens)
-        if cu_seqlens is not None and self._generates:
-            # Decoders keep segments apart by their positions, and only if there is no cache.
-            kwargs.setdefault("use_cache", False)
-            if position_ids is None:
-                kwargs["position_ids"] = positions(cu_seqlens, inputs)
+        if cu_seqlens is not None:
+            keep_segments_apart(kwargs, cu_seqlens, inputs, self.backbone.config, self._causal)
         if hide_rate is None:
             hide_rate = self.m2a_config.hide_rate if self.training else 0.0
         check_chance("hide_rate", hide_rate)
@@ -164,6 +161,21 @@ class M2AModel(nn.Module):
             assert binding is not None
             backbone = bound_for_generation(backbone, binding)
         return backbone.generate(inputs, *args, **kwargs)
+
+    def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+        """As on the backbone, and the model still compiles whole."""
+        self.backbone.gradient_checkpointing_enable(*args, **kwargs)
+        replace_input_hooks(self.backbone)
+
+    def activation_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+        """The name of `gradient_checkpointing_enable` in later releases of transformers."""
+        self.backbone.activation_checkpointing_enable(*args, **kwargs)
+        replace_input_hooks(self.backbone)
+
+    @property
+    def base_model(self) -> Any:
+        """The backbone's base model, taking `attribute_ids`. TRL calls it, and applies the LM head itself."""
+        return _WithoutHead(self)
 
     @property
     def backend(self) -> str:
@@ -273,18 +285,7 @@ class M2AModel(nn.Module):
 
         Under FSDP2 every rank must call it. Rank 0 writes, unless `is_main_process` says otherwise.
         """
-        state, kept = self.state_dict() if state_dict is None else state_dict, self._kept()
-        whole = {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in state.items() if name in kept}
-        if is_main_process is None:
-            is_main_process = not is_distributed() or dist.get_rank() == 0
-        if is_main_process:
-            checkpoint.check_tensors(whole, dict(self.named_parameters()), self._trained)
-            tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in whole.items()}
-            removed = {attribute: sorted(numbers) for attribute, numbers in self._names.removed.items()}
-            config = self.backbone.config
-            labels = [config.id2label[i] for i in range(config.num_labels)] if self._is_classifier() else None
-            saved = checkpoint.Checkpoint(self.m2a_config, removed, tensors, config.name_or_path, labels)
-            checkpoint.write(Path(folder), saved)
+        saving.save(self, Path(folder), self.state_dict() if state_dict is None else state_dict, is_main_process)
 
     @classmethod
     def from_pretrained(
@@ -304,7 +305,7 @@ class M2AModel(nn.Module):
         saved = checkpoint.read(Path(folder))
         wrapped = cls(model, saved.config, backend=backend, host_tables=host_tables or mmap, _empty_tables=mmap)
         try:
-            wrapped._load(saved)
+            saving.load(wrapped, saved)
         except ValueError:
             merging.unwrap(model)
             raise
@@ -313,12 +314,8 @@ class M2AModel(nn.Module):
     def load_weights(self, folder: str | os.PathLike[str]) -> None:
         """Load what `save_pretrained` wrote into this model's parameters, in place. The ids must be the same."""
         saved = checkpoint.read(Path(folder))
-        if list(saved.config.attributes.items()) != list(self.m2a_config.attributes.items()):
-            raise ValueError(
-                f"the ids in {folder} ({saved.config.counts}) differ from this model's ({self.m2a_config.counts}) in "
-                "number, name or order; use M2AModel.from_pretrained"
-            )
-        self._load(saved)
+        saving.check_same_meaning(saved.config, self.m2a_config)
+        saving.load(self, saved)
 
     def merge(self, attribute_ids: Tensor | None = None) -> Any:
         """Return a plain copy of the backbone with one row of ids, or else the general view, in its weights."""
@@ -353,9 +350,6 @@ class M2AModel(nn.Module):
         output = type(output)(**{**output, "loss": loss, "logits": logits})
         return output.to_tuple() if as_dict is False else output
 
-    def _is_classifier(self) -> bool:
-        return wrapping.is_classifier(self.backbone)
-
     def _set_names(self, names: IdNames) -> None:
         self._names = names
         self._binder = Binder(self.m2a_config, self._plan.widths, names.removed)
@@ -374,24 +368,16 @@ class M2AModel(nn.Module):
         self._saved |= unfrozen
         return self._saved
 
-    @torch.no_grad()
-    def _load(self, saved: checkpoint.Checkpoint) -> None:
-        # Unlike named_parameters, state_dict makes FSDP2 put its shards back first.
-        parameters = super().state_dict(keep_vars=True)
-        checkpoint.check_tensors(saved.tensors, parameters, self._trained)
-        for name, tensor in saved.tensors.items():
-            parameter = parameters[name]
-            if parameter.is_meta:
-                self.get_submodule(name.rpartition(".")[0]).weight = nn.Parameter(tensor)
-            elif isinstance(parameter, DTensor):
-                parameter.copy_(distribute_tensor(tensor, parameter.device_mesh, parameter.placements))
-            else:
-                parameter.copy_(tensor)
-        self._saved |= saved.tensors.keys()
-        self._set_names(IdNames(self.m2a_config, saved.removed_ids))
-        if saved.labels is not None and self._is_classifier():
-            self.backbone.config.id2label = dict(enumerate(saved.labels))
-            self.backbone.config.label2id = {label: index for index, label in enumerate(saved.labels)}
+
+class _WithoutHead:
+    def __init__(self, model: M2AModel) -> None:
+        self._model = model
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return M2AModel.forward(self._model, *args, skip_head=True, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model.backbone.base_model, name)
 
 
 _SHARED_WITH_BACKBONE = ("_no_split_modules", "_keys_to_ignore_on_save")
@@ -402,14 +388,3 @@ def _inputs(*candidates: Tensor | None) -> Tensor:
         if candidate is not None:
             return candidate
     raise ValueError("there is no input; expected input_ids or inputs_embeds")
-
-
-def _excuse_frozen(model: M2AModel, result: Any) -> None:
-    """`state_dict` leaves the frozen backbone out, so `load_state_dict` does not miss it."""
-    own = nn.Module.state_dict(model).keys() - model._kept()
-    result.missing_keys[:] = [key for key in result.missing_keys if not any(end in own for end in _endings(key))]
-
-
-def _endings(key: str) -> list[str]:
-    parts = key.split(".")
-    return [".".join(parts[start:]) for start in range(len(parts))]

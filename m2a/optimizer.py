@@ -191,6 +191,8 @@ class M2AOptimizer(torch.optim.Optimizer):
         rows = table.gradients.current(table.gauge)
         if rows is None:
             return
+        if table.weight.element_size() < 4:
+            table.float()  # TRL casts whatever trains on a quantised base to bf16, in which steps cannot be counted.
         weight, state = table.weight, self.state[group["params"][0]]
         if not state:
             state["exp_avg"] = torch.zeros_like(weight)
@@ -211,7 +213,7 @@ def _counts(attribute: str, given: Any, sizes: dict[str, int]) -> Tensor:
     counts = torch.tensor(given.tolist() if hasattr(given, "tolist") else given, dtype=torch.float32, device="cpu")
     if counts.shape != (sizes[attribute],) or not (counts >= 0).all():
         raise ValueError(
-            f"id_counts[{attribute!r}] has shape {list(counts.shape)}; expected {sizes[attribute]} counts, none negative"
+            f"id_counts[{attribute!r}] has shape {list(counts.shape)}; expected {sizes[attribute]} counts, all ≥ 0"
         )
     return counts.clamp(min=1)
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from m2a.layers import AdaptedLayer, Binding, as_samples, is_hooked, is_plain, project
+from m2a.recomputation import run_attention
 from m2a.targets import KEY, QUERY_AND_VALUE
 from m2a_kernels import Projection
 
@@ -77,7 +78,8 @@ def _rebind_hooked_forward(module: Any) -> None:
 @functools.cache
 def _routed(cls: Any) -> type:
     def forward(self: nn.Module, *args: Any, m2a_binding: Binding | None = None, **kwargs: Any) -> Any:
-        return cls.forward(self if m2a_binding is None else _StandIn(self, m2a_binding), *args, **kwargs)
+        stand_in = self if m2a_binding is None else _StandIn(self, m2a_binding)
+        return run_attention(self, cls.forward, stand_in, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _new_routed, (cls,), self.__getstate__()

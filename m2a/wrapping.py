@@ -40,6 +40,11 @@ def make_plan(backbone: Any, config: M2AConfig) -> Plan:
         raise ValueError(f"logit_bias needs a model for sequence classification, not a {type(backbone).__name__}")
     if config.train_backbone and getattr(backbone, "is_quantized", False):
         raise ValueError("train_backbone is set, but a quantised backbone cannot train; load it unquantised")
+    if any(getattr(getattr(p, "quant_state", None), "packing_format_for_cpu", False) for p in backbone.parameters()):
+        raise ValueError(
+            "bitsandbytes has repacked this model's 4-bit weights for inference, and no gradient passes through them; "
+            "load it again, and wrap it before its first forward pass"
+        )
     targets = find_targets(backbone, config)
     widths = [t.shape[1] * t.shape[3] for t in targets if t.fine for _ in range(2 if t.fused else 1)]
     if widths and config.storage == "projected":
@@ -73,6 +78,11 @@ def build_tables(backbone: nn.Module, config: M2AConfig, plan: Plan, *, on_host:
 
 def adapt(backbone: nn.Module, config: M2AConfig, plan: Plan, backend: str) -> list[nn.Parameter]:
     """Swap the layers, and return the backbone's parameters that train."""
+    for module in backbone.modules():
+        # On such a CPU, bitsandbytes repacks 4-bit weights at the first evaluation, and then silently drops gradients.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
     trained: list[nn.Parameter] = []
     for name in plan.head:
         for module in backbone.get_submodule(name).modules():

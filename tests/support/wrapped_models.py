@@ -1,9 +1,9 @@
 """Wrapped tiny models in which every module matters, and ways to compare them."""
 
 import torch
+from support.tiny_models import randomise, tiny_model
 
 import m2a
-from support.tiny_models import randomise, tiny_model
 
 # Not in alphabetical order, and with an unknown id in each column and a repeated one.
 ATTRIBUTES = {"user": 5, "item": 3}

@@ -27,7 +27,7 @@ def padded(ids):
     ("family", "batch", "by_row", "checkpointed", "dtype", "compiler", "settings"),
     [
         ("bert", padded, False, False, torch.float32, "aot_eager", {"logit_bias": True}),
-        ("gpt2", padded, True, True, torch.float32, "aot_eager", {}),
+        ("gpt2", padded, True, "reentrant", torch.float32, "aot_eager", {}),
         ("llama", packed, True, True, torch.bfloat16, "aot_eager", {"storage": "projected"}),
         ("llama", packed, True, True, torch.float32, "inductor", {}),
     ],
@@ -35,9 +35,11 @@ def padded(ids):
 def test_the_whole_model_is_one_graph(family, batch, by_row, checkpointed, dtype, compiler, settings):
     task = "clm" if batch is packed else "classification"
     model, eager = (wrapped(family, task, dtype=dtype, **settings).train() for _ in range(2))
+    # transformers would set this in the first call, and so compile twice.
+    model.config.problem_type = "single_label_classification"
     _optimizer = m2a.create_optimizer(model) if by_row else None
     if checkpointed:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.gradient_checkpointing_enable({"use_reentrant": checkpointed == "reentrant"})
     compiled = torch.compile(model, fullgraph=True, backend=compiler)
     compiled(**batch(IDS)).loss.backward()
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -51,7 +53,7 @@ def test_the_whole_model_is_one_graph(family, batch, by_row, checkpointed, dtype
 
 
 def test_a_new_batch_size_does_not_recompile():
-    model = wrapped("distilbert", hide_rate=0.5, dropout=0.1).train()
+    model = wrapped("distilbert", hide_rate=0.5, coarse_targets=[], fine_targets=["layer.0.attention.q_lin"]).train()
     optimizer = m2a.create_optimizer(model)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
 

@@ -163,6 +163,19 @@ def test_a_pack_needs_a_row_of_ids_for_each_segment():
         wrapped("llama", "clm")(tokens(1, 4), attribute_ids=IDS, position_ids=torch.tensor([[0, 1, 0, 1]]))
 
 
+def test_a_pack_whose_users_would_see_each_other_is_refused():
+    pack = {"input_ids": tokens(1, 5), "attribute_ids": IDS[:2], "position_ids": torch.tensor([[0, 1, 2, 0, 1]])}
+    with pytest.raises(ValueError, match="leave attention_mask out"):
+        wrapped("llama", "clm")(**pack, attention_mask=torch.ones(1, 5))
+    model = wrapped("bert", "mlm")
+    with pytest.raises(ValueError, match="attend to each other"):
+        model(**pack)
+    mask = torch.block_diag(torch.ones(3, 3), torch.ones(2, 2)).bool()[None, None]
+    assert_same(
+        model(**pack, attention_mask=mask).logits[:, 3:], model(tokens(1, 5)[:, 3:], attribute_ids=IDS[1:2]).logits
+    )
+
+
 def test_ids_are_hidden_one_by_one_in_training_mode_only():
     model = wrapped(hide_rate=0.25)
     text, ids = tokens(1).expand(400, -1), IDS[:1].expand(400, -1)
@@ -255,6 +268,8 @@ def test_a_removed_id_is_gone_from_what_is_saved(attributes, name, tmp_path):
     assert traces[0] in b"".join(path.read_bytes() for path in tmp_path.iterdir())
 
     model.remove_ids(user=[name])
+    assert not model.tables.fine[0].weight[2].any()
+    model.tables.fine[0].weight.data[2] = torch.frombuffer(bytearray(traces[0]), dtype=torch.float32)  # As by momentum.
     model.save_pretrained(tmp_path)
     saved = b"".join(path.read_bytes() for path in tmp_path.iterdir())
     assert not any(trace in saved for trace in traces)

@@ -68,6 +68,8 @@ def test_weights_load_into_a_wrapped_model(tmp_path):
     assert torch.equal(logits(other), logits(model))
     with pytest.raises(ValueError, match="differ from this model's"):
         wrapped(attributes={"item": 5, "user": 3}).load_weights(tmp_path)
+    with pytest.raises(ValueError, match="checkpoint's coarse_scale is 0"):
+        wrapped(coarse_scale=2.0).load_weights(tmp_path)
     with pytest.raises(RuntimeError, match=r"Missing key.*classifier\.bias"):
         other.load_state_dict({name: t for name, t in snapshot(model).items() if "classifier.bias" not in name})
 
@@ -94,7 +96,11 @@ def test_a_save_that_is_cut_short_leaves_the_previous_one(dies_in, tmp_path, mon
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"format_version": 2}, "format version is 2"), ({"weights": "../x"}, "weights are '../x'"), ({"config": {}}, "no entry")],
+    [
+        ({"format_version": 2}, "format version is 2"),
+        ({"weights": "../x"}, "weights are '../x'"),
+        ({"config": {}}, "no entry"),
+    ],
 )
 def test_a_damaged_or_newer_checkpoint_is_named(change, message, tmp_path):
     wrapped().save_pretrained(tmp_path)
@@ -120,7 +126,9 @@ def test_mapped_tables_stay_in_their_file(tmp_path):
     content = weights.read_bytes()
     loaded = m2a.M2AModel.from_pretrained(tiny_model("bert"), tmp_path, mmap=True)
     assert torch.equal(logits(loaded), logits(model))
-    spans = [line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if str(weights) in line]
+    spans = [
+        line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if str(weights) in line
+    ]
     assert any(int(start, 16) <= loaded.tables.fine[0].weight.data_ptr() < int(end, 16) for start, end in spans)
     loaded.remove_ids(user=[4])
     assert weights.read_bytes() == content
@@ -152,12 +160,15 @@ def test_a_merge_that_overflows_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("family", "task"), [*((family, "classification") for family in FAMILIES), *((family, "clm") for family in DECODERS)]
+    ("family", "task"),
+    [*((family, "classification") for family in FAMILIES), *((family, "clm") for family in DECODERS)],
 )
 def test_peft_loads_the_general_view(family, task, tmp_path):
     model = shaken(wrapped(family, task))
     model.export_peft(tmp_path)
-    assert_same(peft.PeftModel.from_pretrained(tiny_model(family, task), tmp_path)(tokens()).logits, logits(model, None))
+    assert_same(
+        peft.PeftModel.from_pretrained(tiny_model(family, task), tmp_path)(tokens()).logits, logits(model, None)
+    )
 
 
 def test_a_view_that_is_not_a_lora_is_not_exported(tmp_path):
