@@ -1,0 +1,117 @@
+"""`m2a check`. The checks and the compilation that it runs have their own tests, so here it runs a few of each."""
+
+import re
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import SkipTest
+
+import pytest
+import torch
+
+from m2a.cli import check, main
+from m2a_kernels import conformance, dispatch
+from m2a_kernels.backends import cpu, cuda
+from m2a_kernels.conformance import gpu
+
+
+def compiler_runs(monkeypatch, program):
+    """Put a program in the place of the module that compiles the Triton kernels."""
+    popen = subprocess.Popen
+
+    def start(command, **options):
+        if command[-1] == "m2a_kernels.backends.triton.offline":
+            command = [sys.executable, "-c", program]
+        return popen(command, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(conformance, "CHECKS", {name: conformance.CHECKS[name] for name in ("packed", "repeatable")})
+    compiler_runs(monkeypatch, "import os; print('interpreting:', os.environ.get('TRITON_INTERPRET'))")
+
+
+def test_without_a_gpu_it_checks_the_cpu_backend_and_compiles(no_gpu, capsys):
+    assert main(["check"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(rf"torch +{re.escape(torch.__version__.split('+')[0])}", output)
+    assert re.search(r"cuda +not available: there is no GPU", output)
+    assert len(re.findall(r"cpu \w+ (?:beside|inside) +2 passed", output)) == 6
+    assert "interpreting: None" in output and "no GPU kernel has run" in output
+    assert re.search(r"sm_\d+ +expand \(forward\) +\d+ +\d+ +26624" if cuda.library_path() else "not built", output)
+
+
+def test_a_wrong_backend_fails(no_gpu, monkeypatch, capsys):
+    forward = cpu.forward
+    monkeypatch.setattr(cpu, "forward", lambda call, ys, hidden: (forward(call, ys, hidden), ys[0].add_(1)))
+    assert main(["check"]) == 1
+    output = capsys.readouterr().out
+    assert "FAILED packed on cpu bfloat16 beside: AssertionError: 0.y has a relative error" in output
+    assert output.endswith("6 FAILED\n")
+
+
+def test_a_kernel_that_does_not_compile_fails(no_gpu, monkeypatch, capsys):
+    compiler_runs(monkeypatch, "raise SystemExit(1)")
+    assert main(["check"]) == 1
+    assert "FAILED: a kernel does not compile" in capsys.readouterr().out
+
+
+def test_missing_parts_are_named_and_do_not_fail(no_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(check, "_version", lambda package: None)
+    monkeypatch.setattr(cuda, "library_path", lambda: None)
+    monkeypatch.setattr(dispatch, "refusal", lambda *arguments: "it was left out")
+    assert main(["check"]) == 0
+    output = capsys.readouterr().out
+    assert "Triton is not installed" in output and "not built" in output and "it was left out" in output
+
+
+@pytest.fixture
+def pretend_gpu(monkeypatch):
+    """Every check passes without running, and is noted with its target."""
+    card = SimpleNamespace(name="A card", major=9, minor=0, total_memory=80 * 2**30)
+    answers = {"is_available": True, "current_device": 1, "get_device_properties": card, "is_bf16_supported": True}
+    for name, answer in (answers | {"mem_get_info": (2**36, 2**36)}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *arguments, answer=answer, **options: answer)
+    monkeypatch.setattr(dispatch, "refusal", lambda *arguments: None)
+    monkeypatch.setattr(check, "_in_processes", lambda tasks, workers: map(check._attempt, tasks))
+    ran = []
+    for checks in (conformance.CHECKS, conformance.WIDE_CHECKS, gpu.GPU_CHECKS, gpu.HUGE_CHECKS):
+        for name in checks:
+            monkeypatch.setitem(checks, name, lambda target, name=name: ran.append((name, target)))
+    return ran
+
+
+def test_with_a_gpu_every_check_runs_on_every_backend(pretend_gpu, capsys):
+    assert main(["check"]) == 0
+    assert "A card, sm_90, 80 GiB" in capsys.readouterr().out
+    for backend, schedule in (("cuda", "auto"), ("triton", "beside"), ("triton", "inside")):
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            target = conformance.Target(backend, torch.device("cuda", 1), dtype, schedule)
+            expected = conformance.CHECKS | conformance.WIDE_CHECKS
+            expected |= gpu.GPU_CHECKS | gpu.HUGE_CHECKS if dtype == torch.bfloat16 else {}
+            assert [name for name, other in pretend_gpu if other == target].count("packed") == 1
+            assert {name for name, other in pretend_gpu if other == target} == set(expected)
+
+
+@pytest.mark.parametrize(("error", "status", "word"), [(RuntimeError, 1, "FAILED"), (SkipTest, 0, "skipped")])
+def test_with_a_gpu_a_failure_is_an_error_and_a_skip_is_not(pretend_gpu, monkeypatch, capsys, error, status, word):
+    def huge_table(target):
+        raise error("the reason")
+
+    monkeypatch.setitem(gpu.HUGE_CHECKS, "huge_table", huge_table)
+    assert main(["check"]) == status
+    assert re.search(rf"{word} huge_table on cuda bfloat16: .*the reason", capsys.readouterr().out)
+
+
+def test_a_gpu_without_a_backend_fails(pretend_gpu, monkeypatch):
+    monkeypatch.setattr(dispatch, "refusal", lambda *arguments: "it was left out")
+    assert main(["check"]) == 1
+
+
+def test_worker_processes_report_each_outcome():
+    targets = [("padded", "reference"), ("padded", "cuda"), ("row_adam", "reference")]
+    tasks = [check._Task(name, backend, "cpu", "float32", "auto") for name, backend in targets]
+    assert [outcome.status for outcome in check._in_processes(tasks, 1)] == ["passed", "FAILED", "skipped"]
