@@ -14,6 +14,8 @@ _COMMANDS = {
     "predict": "add a run's predictions to a table",
     "adapt": "add new ids to a run, and fit only their rows",
     "remove": "remove ids from a run",
+    "check": "show the environment and the backends, and test the kernels",
+    "bench": "time every available backend beside the baselines",
 }
 
 

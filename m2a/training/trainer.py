@@ -1,7 +1,6 @@
 """`transformers.Trainer` with the M2A recipe."""
 
 import copy
-import gc
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -132,6 +131,7 @@ class M2ATrainer(Trainer):
         return output
 
     def _run_phase(self, checkpoint: Path | None, finished: bool, *args: Any, **kwargs: Any) -> TrainOutput:
+        set_seed(self.args.seed)  # The stock sampler takes its seed from the global generator.
         if checkpoint is not None:
             self.state = TrainerState.load_from_json(str(checkpoint / TRAINER_STATE_NAME))
             steps = self.set_initial_training_values(self.args, self.get_train_dataloader())[-1]
@@ -183,7 +183,6 @@ class M2ATrainer(Trainer):
         vars(self.model).pop("_is_accelerate_prepared", None)
         self.optimizer = self.lr_scheduler = None
         self.accelerator.free_memory()
-        gc.collect()
 
     # A step
 
