@@ -129,9 +129,10 @@ def _check_gpu(backends: list[str], gpu: str) -> int:
         return 1
     room = torch.cuda.mem_get_info(gpu)[0] // _GPU_BYTES_PER_WORKER
     workers = max(1, min(_MAX_WORKERS, torch.get_num_threads(), room))
-    half = ["bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"]
+    dtypes = _DTYPES if torch.cuda.is_bf16_supported(including_emulation=False) else _DTYPES[1:]
+    half = dtypes[:1]
     stages = [
-        ("Conformance on the GPU", _tasks([*WIDE_CHECKS, *CHECKS], backends, gpu, {*half, *_DTYPES[1:]}), workers),
+        ("Conformance on the GPU", _tasks([*WIDE_CHECKS, *CHECKS], backends, gpu, dtypes), workers),
         ("Streams, graphs and other hazards of a GPU", _tasks(GPU_CHECKS, backends, gpu, half), max(1, workers // 2)),
         ("Offsets past 2**31", _tasks(HUGE_CHECKS, backends, gpu, half), 1),
     ]

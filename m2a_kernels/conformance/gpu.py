@@ -152,7 +152,7 @@ def new_sizes_compile_nothing(target: Target) -> None:
     from m2a_kernels.backends.triton.launch import compiled_count
 
     counts = []
-    for samples, length, rows in ((4, 9, 6), (1, 16, 16), (16, 33, 7), (7, 128, 129)):
+    for samples, length, rows in ((3, 9, 6), (1, 16, 16), (16, 1, 7), (2, 129, 129)):
         problem = make_problem(replace(_SQUARE, lengths=(length,) * samples), target)
         kron = problem.projections[0].kron[0]
         kron.d = problem.leaves["0.kron0.d"] = _last_of(rows, kron.d).requires_grad_()

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from m2a_kernels.backends import cuda
 from m2a_kernels.conformance import Target, gpu
+from m2a_kernels.conformance.cases import Case, Output
 
 CHECKS = gpu.GPU_CHECKS | gpu.HUGE_CHECKS
 ON_HOST = Target("cuda", torch.device("cpu"), torch.bfloat16)
@@ -92,8 +93,10 @@ def test_rehearsal_fails_a_graph_that_keeps_old_values(rehearsal, monkeypatch, c
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is used only without a GPU")
 @pytest.mark.parametrize("check", TRITON_ONLY)
-def test_rehearsal_under_the_interpreter(check):
+def test_rehearsal_under_the_interpreter(monkeypatch, check):
     pytest.importorskip("triton")
+    monkeypatch.setattr("triton.testing.do_bench", lambda run, **options: (run(), 1.0)[1])
+    monkeypatch.setattr(gpu, "_SQUARE", Case(16, (Output(16, (4,), ((4, 4, 4, 4),)),), (3,)))
     CHECKS[check](INTERPRETED)
     with pytest.raises(SkipTest):
         CHECKS[check](ON_HOST)
