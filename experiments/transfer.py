@@ -95,7 +95,7 @@ def tune(args: Any, group: str, method: str) -> dict[str, float]:
     return best([first, {"lr": first["lr"] / 2 if first["lr"] == RATES[0] else first["lr"] * 2}])
 
 
-def test_accuracy(args: Any, folder: Path, task: str) -> float:
+def accuracy_on_test(args: Any, folder: Path, task: str) -> float:
     def evaluate() -> dict[str, Any]:
         return Run.load(folder / task, records.machine_from(args)).evaluate(
             sample(args.data, task, "test", args.test, 0)
@@ -124,14 +124,14 @@ def main(argv: Sequence[str] | None = None) -> None:
                 choices[group, method] = tune(args, group, method)
                 folder = train(args, group, method, choices[group, method], seed)
                 for task in GROUPS[group]:
-                    found.setdefault(method, {}).setdefault(task, []).append(test_accuracy(args, folder, task))
+                    found.setdefault(method, {}).setdefault(task, []).append(accuracy_on_test(args, folder, task))
 
     tasks = [task for group in args.groups for task in GROUPS[group]]
     means = {method: np.mean(list(by_task.values()), axis=0) for method, by_task in found.items()}
     alone = means["Each task alone"]
+    gains = {method: "" if mean is alone else spread(mean - alone, "+") for method, mean in means.items()}
     rows = [
-        [method, *(spread(np.array(found[method][task])) for task in tasks), spread(mean)]
-        + ["" if mean is alone else spread(mean - alone, "+")]
+        [method, *(spread(np.array(found[method][task])) for task in tasks), spread(mean), gains[method]]
         for method, mean in means.items()
     ]
     print(f"Test accuracy (%), mean ± standard deviation over seeds {args.seeds}, {args.train} training rows a task\n")

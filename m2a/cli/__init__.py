@@ -9,11 +9,13 @@ from importlib import import_module
 # Each is a module here, with add_arguments(parser) and run(args) -> int.
 _COMMANDS = {
     "demo": "train on generated reviews, and show the accuracy and speed",
+    "detect": "say which columns of a table deserve adapters",
     "train": "train per-id adapters on a table, and write a run folder",
     "evaluate": "score a run on a labelled table",
     "predict": "add a run's predictions to a table",
     "adapt": "add new ids to a run, and fit only their rows",
     "remove": "remove ids from a run",
+    "transfer": "train several tasks together with Meta-DTL, and write a run folder for each",
     "check": "show the environment and the backends, and test the kernels",
     "bench": "time every available backend beside the baselines",
 }

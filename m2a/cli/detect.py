@@ -1,0 +1,93 @@
+"""`m2a detect`."""
+
+import argparse
+import json
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from m2a.cli import options
+from m2a.training.settings import DEFAULT_MODEL, Columns, Settings
+
+MAX_LENGTH = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", type=Path, help="a table, as m2a train takes")
+    parser.add_argument("--text", default="text", metavar="COLUMN", help="the text (default: text)")
+    parser.add_argument("--text-pair", metavar="COLUMN", help="a second text")
+    parser.add_argument("--label", default="label", metavar="COLUMN", help="what to predict (default: label)")
+    parser.add_argument("--column", action="append", default=[], help="test only this column; may be repeated")
+    parser.add_argument(
+        "--task",
+        choices=("classification", "regression"),
+        default="classification",
+        help="a regression label is cut into five classes (default: %(default)s)",
+    )
+    parser.add_argument("--model", default=DEFAULT_MODEL, metavar="NAME", help="the encoder (default: %(default)s)")
+    parser.add_argument(
+        "--max-length", type=int, default=MAX_LENGTH, metavar="N", help="tokens kept from a text (default: %(default)s)"
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the folds and shuffles (default: 0)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, keyed by column")
+    options.add_encoding(parser)
+    parser.add_argument("--precision", choices=("auto", "fp32", "bf16", "fp16"), default="auto", help="as in m2a train")
+    parser.add_argument("--no-progress", dest="progress", action="store_false", help="show no progress bar")
+
+
+def _quoted(word: str) -> str:
+    """Quote for a shell. `$'…'` spells out the characters that could steer a terminal."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = (chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\{byte:03o}" for byte in os.fsencode(word))
+    return f"$'{''.join(plain)}'"
+
+
+def _train_command(args: argparse.Namespace, attributes: list[str]) -> str:
+    flags = [("text", args.text), ("text-pair", args.text_pair), ("label", args.label)]
+    flags += [("attribute", name) for name in attributes]
+    usual = {"task": "classification", "model": DEFAULT_MODEL, "encoding": "utf-8"}
+    flags += [(name, getattr(args, name)) for name, value in usual.items() if getattr(args, name) != value]
+    words = ["m2a", "train", f"./{args.data}" if str(args.data).startswith("-") else str(args.data)]
+    for name, value in flags:
+        if value is not None:
+            words += [f"--{name}={value}"] if value.startswith("-") else [f"--{name}", value]
+    return " ".join(map(_quoted, [*words, "--out", "run"]))
+
+
+def _table(results: dict[str, dict[str, Any]]) -> str:
+    width = max(len(options.printable(name)) for name in ("column", *results))
+    lines = [f"{'column':<{width}}{'gain':>9}{'p':>9}{'ids':>9}{'rows/id':>9}  verdict"]
+    for name, r in sorted(results.items(), key=lambda item: -item[1]["gain"]):
+        figures = f"{r['gain']:>z9.4f}{r['p_value']:>9.4f}{r['ids']:>9}{r['rows_per_id']:>9g}"
+        lines.append(f"{options.printable(name):<{width}}{figures}  {r['verdict']}")
+    return "\n".join(lines)
+
+
+def run(args: argparse.Namespace) -> int:
+    Settings(seed=args.seed, max_length=args.max_length)  # Checks both.
+    columns = Columns(args.text, args.label, tuple(args.column), args.text_pair)
+
+    from m2a.data.corpora import read_rows
+    from m2a.data.tables import cells
+
+    table = read_rows(args.data, columns.all, encoding=args.encoding, part="train")
+
+    from m2a.detect.columns import candidate_columns, judge, text_baseline
+
+    names = candidate_columns(table, columns)
+    settings = {name: getattr(args, name) for name in ("model", "max_length", "task", "seed")}
+    table, baseline = text_baseline(table, columns, options.machine_from(args), **settings)
+    results = judge({name: cells(table, name) for name in names}, baseline, seed=args.seed)
+    if args.json:
+        print(json.dumps(results))
+        return 0
+    print(f"On {len(table)} rows, the text alone has a log-loss of {baseline.log_loss:.4f}. A gain lowers it.\n")
+    print(_table(results), end="\n\n")
+    for name in (name for name, result in results.items() if result["leak"]):
+        print(f"{options.printable(name)} restates the label, and is left out: would it be known for a new text?")
+    useful = [name for name, result in results.items() if result["useful"]]
+    print("To train:" if useful else "No column is shown to deserve adapters. To train without:")
+    print(_train_command(args, useful))
+    return 0

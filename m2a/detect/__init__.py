@@ -1,0 +1,1 @@
+"""Which columns deserve adapters: what `m2a detect` does."""

@@ -1,0 +1,197 @@
+"""Meta-DTL's three stages and its baselines, from tasks to run folders."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from m2a.embedding import FrozenEncoder
+from m2a.training.backbone import choose_precision, load_tokenizer, locate
+from m2a.training.fit import _SCORES, _history, make_trainer
+from m2a.training.folder import RUN_FILE, check_destination, write_json
+from m2a.training.metrics import confusion_matrix, score
+from m2a.training.run import Run
+from m2a.training.settings import Machine
+from m2a.transfer import models
+from m2a.transfer.loss import MetaObjective, WeightCollator
+from m2a.transfer.picture import draw_knowledge
+from m2a.transfer.prototypes import Knowledge, encode_with_labels, meta_knowledge
+from m2a.transfer.settings import PICTURE_FILE, REPORT_FILE, SHARED, Method, split_options
+from m2a.transfer.tasks import Task, TransferTask, prepare
+
+FORMAT_VERSION = 1
+
+
+def _announce(machine: Machine, text: str) -> None:
+    if machine.progress:
+        print(text, file=sys.stderr)
+
+
+def _fit(
+    run: Run, machine: Machine, train: list[Any], dev: list[Any], meta: dict[str, Any] | None = None
+) -> tuple[np.ndarray, list[dict[str, Any]]]:
+    """Train in place, keeping the best state on `dev`. Return that state's dev logits, and the history."""
+    order = np.argsort([len(row["input_ids"]) for row in dev], kind="stable")
+    logits = {}
+
+    def measure(prediction: Any) -> dict[str, float]:
+        if not np.isfinite(prediction.predictions).all():
+            raise ValueError("training diverged: the model's outputs are not finite; lower --lr or --table-lr")
+        logits[trainer.state.global_step] = prediction.predictions
+        scores = score(prediction.predictions, prediction.label_ids, run.labels)
+        return {name: scores[name] for name in _SCORES if scores[name] is not None}
+
+    collator = WeightCollator(run.tokenizer, run.model) if meta else None
+    with tempfile.TemporaryDirectory() as scratch:
+        dev = [dev[index] for index in order]
+        trainer = make_trainer(run, machine, Path(scratch), train, dev, compute_metrics=measure, data_collator=collator)
+        trainer._attributes = []  # The task is always known, so there is no general view to evaluate.
+        trainer.args.remove_unused_columns = False
+        if meta:
+            trainer._objective = MetaObjective(
+                run.settings.recipe, "classification", run.model.config, None, None, False, **meta
+            )
+        trainer.train()
+    best = logits[trainer.state.best_global_step or trainer.state.global_step]
+    return best[np.argsort(order)], _history(trainer.state.log_history)
+
+
+def _train_shared(
+    run: Run, tasks: list[Task], weights: list[np.ndarray], entropy_weight: float, epochs: float, machine: Machine
+) -> list[np.ndarray]:
+    """Train one model on all tasks' rows, and return each task's dev logits."""
+    train, dev = [], []
+    for index, task in enumerate(tasks):
+        rows = partial(models.task_rows, run, task, index=index, start=task.span.start)
+        train += [row | {"weight": m} for row, m in zip(rows("train"), weights[index].tolist(), strict=True)]
+        dev += [row | {"weight": 1.0} for row in rows("dev")]
+    owners = torch.tensor([index for index, task in enumerate(tasks) for _ in task.labels.names])
+    run = replace(run, settings=run.settings.changed(epochs=epochs))
+    logits, _ = _fit(run, machine, train, dev, {"owners": owners, "entropy_weight": entropy_weight})
+    parts = np.split(logits, np.cumsum([len(task.dev) for task in tasks])[:-1])
+    return [part[:, task.span] for part, task in zip(parts, tasks, strict=True)]
+
+
+def _knowledge(tasks: list[Task], encoder: FrozenEncoder, method: Method) -> Knowledge:
+    vectors = [encode_with_labels(encoder, task, method) for task in tasks]
+    targets, classes = [task.targets(task.train) for task in tasks], [len(task.labels.names) for task in tasks]
+    knowledge = meta_knowledge(vectors, targets, classes, method.weighting)
+    for task, weights in zip(tasks, knowledge.weights, strict=True):
+        if not weights.any():
+            raise ValueError(f"task {task.name!r} resembles no other: all its weights are 0; try --weighting none")
+    return knowledge
+
+
+def _spread(values: np.ndarray) -> dict[str, float]:
+    return {"min": float(values.min()), "mean": float(values.mean()), "max": float(values.max())}
+
+
+def _save_shared(run: Run, tasks: list[Task], folder: Path) -> None:
+    if len({len(task.columns.texts) for task in tasks}) == 1:
+        run.save(folder, {})
+    else:  # A run reads single texts or pairs, never both, so this model is for `M2AModel.from_pretrained` alone.
+        (folder / RUN_FILE).unlink(missing_ok=True)
+        run.model.save_pretrained(folder)
+
+
+def train_transfer(
+    tasks: Sequence[TransferTask],
+    out: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    pictures: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train the tasks together, write a run folder for each under `out`, and return the report in `transfer.json`.
+
+    Args:
+        overwrite: Write into a folder that is not empty.
+        pictures: Draw `transfer.png`, and each task's `metrics.png`.
+        settings: The flags of `m2a transfer`, such as `model`, `method="multi-task"` or `entropy_weight=0`.
+    """
+    method, training, machine = split_options(settings)
+    least = 1 if method.method == "single" else 2
+    if len(tasks) < least:
+        raise ValueError(f"the method {method.method!r} needs {least} or more tasks, got {len(tasks)}")
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError("m2a transfer runs in one process; start it without torchrun")
+    out = Path(out)
+    check_destination(out, overwrite=overwrite)
+    prepared = prepare(tasks, training.seed)
+    precision = choose_precision(machine.precision)
+    training = training.changed(model=locate(training.model))
+    tokenizer = load_tokenizer(training.model)
+    new_run = partial(
+        models.new_run,
+        attribute=method.task_attribute,
+        tokenizer=tokenizer,
+        settings=training,
+        machine=machine,
+        precision=precision,
+    )
+    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "settings": asdict(method), "tasks": {}}
+
+    knowledge = None
+    if method.method == "meta-dtl":
+        _announce(machine, "Prototypes")
+        knowledge = _knowledge(prepared, FrozenEncoder(training.model, training.max_length, machine), method)
+        report["cosines"] = knowledge.cosines.tolist()
+
+    shared, shared_logits = None, []
+    if method.method != "single":
+        weights = knowledge.weights if knowledge else [np.ones(len(task.train)) for task in prepared]
+        report["trials"], best = [], -1.0
+        for value in method.entropy_weight if knowledge else (0.0,):
+            _announce(machine, f"All tasks together, entropy weight {value:g}")
+            candidate = new_run(prepared)
+            parts = _train_shared(candidate, prepared, weights, value, method.shared_epochs, machine)
+            # By accuracy, since the entropy term raises the log-loss by design.
+            accuracy = float(
+                np.mean([np.mean(p.argmax(1) == t.targets(t.dev)) for p, t in zip(parts, prepared, strict=True)])
+            )
+            report["trials"].append({"entropy_weight": value, "dev_accuracy": accuracy})
+            if accuracy > best:
+                shared, shared_logits, best, report["entropy_weight"] = candidate, parts, accuracy, value
+
+    # The report goes first and comes back last, so a folder that has it is whole.
+    if (out / REPORT_FILE).exists():
+        shutil.rmtree(out / SHARED, ignore_errors=True)
+    for name in (REPORT_FILE, PICTURE_FILE):
+        (out / name).unlink(missing_ok=True)
+    for index, task in enumerate(prepared):
+        own = new_run([task])
+        if shared:
+            models.start_from(shared, own, task, index)
+        if method.method == "multi-task":
+            logits, history = shared_logits[index], []
+        else:
+            _announce(machine, f"Task {task.name}")
+            logits, history = _fit(
+                own, machine, models.task_rows(own, task, "train"), models.task_rows(own, task, "dev")
+            )
+        if shared and method.task_attribute:
+            models.write_back(shared, own, task, index)
+        targets = task.targets(task.dev)
+        summary = {"rows": {"train": len(task.train), "dev": len(task.dev)}, "classes": list(task.labels.names)}
+        scores = score(logits, targets, task.labels)
+        details = {"dev": {"personal": scores}, "confusion": confusion_matrix(logits, targets).tolist()}
+        curves = {"history": history, "by_times_seen": {}} if history and pictures else {}
+        own.save(out / task.name, {"precision": precision} | summary | details | curves)
+        report["tasks"][task.name] = summary | {"label_names": list(task.descriptions), "dev": scores}
+        if knowledge:
+            parts_of_m = {name: _spread(getattr(knowledge, name)[index]) for name in ("alpha", "beta", "weights")}
+            report["tasks"][task.name] |= parts_of_m
+    if shared and method.task_attribute:
+        _save_shared(shared, prepared, out / SHARED)
+    if knowledge and pictures:
+        draw_knowledge(prepared, knowledge, out / PICTURE_FILE)
+    write_json(out / REPORT_FILE, report)
+    return report
