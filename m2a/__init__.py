@@ -11,16 +11,28 @@ if TYPE_CHECKING:
     from m2a.model import M2AModel, get_m2a_model
     from m2a.optimizer import create_optimizer
     from m2a.training import M2ACollator, M2ATrainer
+    from m2a.transfer import TransferTask, train_transfer
 
-__all__ = ["M2ACollator", "M2AConfig", "M2AModel", "M2ATrainer", "create_optimizer", "get_m2a_model"]
+__all__ = [
+    "M2ACollator",
+    "M2AConfig",
+    "M2AModel",
+    "M2ATrainer",
+    "TransferTask",
+    "create_optimizer",
+    "get_m2a_model",
+    "train_transfer",
+]
 
 _HOMES = {
     "M2ACollator": "m2a.training",
     "M2AConfig": "m2a.config",
     "M2AModel": "m2a.model",
     "M2ATrainer": "m2a.training",
+    "TransferTask": "m2a.transfer",
     "create_optimizer": "m2a.optimizer",
     "get_m2a_model": "m2a.model",
+    "train_transfer": "m2a.transfer",
 }
 
 

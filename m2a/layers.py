@@ -136,7 +136,8 @@ class AdaptedLayer(nn.Module):
             output = base(x)
         terms = [adapter.terms(binding) for adapter in self.adapters]  # type: ignore[operator]
         if not self.fused:
-            return [Projection(weight, bias, *terms[0], output)]
+            lora, kron = terms[0]
+            return [Projection(weight, bias, lora, kron, output)]
         thirds = zip(_thirds(weight, 0), _thirds(bias, 0), _thirds(output, -1), strict=True)
         return [
             Projection(weight, bias, lora, kron, output)

@@ -38,7 +38,7 @@ def merge(backbone: Any, binding: Binding | None, bias: Tensor | None, head: lis
         outputs = [layer for layer in outputs if layer.out_features == bias.shape[1]]
         if len(outputs) != 1 or outputs[0].bias is None:
             raise ValueError(f"cannot merge the logit bias: {type(backbone).__name__}'s head has no bias to hold it")
-        outputs[0].bias += bias[0]
+        outputs[0].bias.add_(bias[0])
     unwrap(merged)
     for name, parameter in merged.named_parameters():
         if not parameter.isfinite().all():

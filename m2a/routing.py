@@ -29,7 +29,7 @@ def route(module: Any) -> None:
     crosses = "Cross" in type(module).__name__ or getattr(module, "is_cross_attention", False)
     module._m2a_fine = tuple(fine)
     module._m2a_together = () if crosses else tuple(name for name in children if name in together)
-    module.__class__ = _routed(type(module))
+    module.__class__ = _routed(module.__class__)
     _rebind_hooked_forward(module)
 
 

@@ -49,7 +49,7 @@ def make_plan(backbone: Any, config: M2AConfig) -> Plan:
     widths = [t.shape[1] * t.shape[3] for t in targets if t.fine for _ in range(2 if t.fused else 1)]
     if widths and config.storage == "projected":
         widths = [config.id_dim]
-    labels = backbone.config.num_labels if config.logit_bias else 0  # type: ignore[union-attr]
+    labels: Any = backbone.config.num_labels if config.logit_bias else 0  # type: ignore[union-attr]
     return Plan(targets, find_head(backbone, config), widths, labels)
 
 
