@@ -1,4 +1,4 @@
-"""The Triton backend: training and prefill on tensor cores. `passes` lists the launches; docs/triton.md explains them."""
+"""The Triton backend: training and prefill on tensor cores. `passes` lists the launches."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext

@@ -13,6 +13,7 @@ import triton.language as tl
 
 from m2a_kernels.backends.triton.blocks import expand, gather_block, load_block, store_output, table_row
 from m2a_kernels.backends.triton.launch import Launch, Launcher, options
+from m2a_kernels.backends.triton.old_triton import count_of
 from m2a_kernels.backends.triton.operands import Output, Static, output_grid, static
 from m2a_kernels.backends.triton.segments import batch_kernel, locate, slot_count
 from m2a_kernels.backends.triton.tiles import Tiles, block, blocks_in
@@ -90,7 +91,7 @@ def beside_kernel(
     # Neighbouring programs take the same tokens, so all but the first find them in the L2 cache.
     part = tl.program_id(0) % PARTS
     sample, first, count = locate(tl.program_id(0) // PARTS, cu_seqlens, tokens, samples, seq_len, TILE)
-    for index in tl.static_range(len(outputs)):
+    for index in tl.static_range(count_of(outputs)):
         if (count > 0) & (part >= plans[index].begin) & (part < plans[index].end):
             _output_block(outputs[index], plans[index], part, seeds, sample, first, count, TILE, PRECISION)
 
@@ -106,7 +107,7 @@ def _output_block(output, plan, part, seeds, sample, first, count, TILE: tl.cons
     total = tl.zeros((TILE * M_BLOCK, N_BLOCK), tl.float32)
     along_m = m_start + tl.arange(0, M_BLOCK)
     along_n = n_start + tl.arange(0, N_BLOCK)
-    for index in tl.static_range(len(output.sources)):
+    for index in tl.static_range(count_of(output.sources)):
         total = _add_kron(
             total, output.sources[index], plan.steps[index], sample, first, count, along_m, along_n, TILE, PRECISION
         )
@@ -117,7 +118,7 @@ def _output_block(output, plan, part, seeds, sample, first, count, TILE: tl.cons
     column = flat_m * plan.n + flat_n
     live = (flat_m < plan.m) & (flat_n < plan.n)
     y = tl.trans(tl.reshape(total, (TILE, M_BLOCK * N_BLOCK)))
-    for index in tl.static_range(len(output.expansions)):
+    for index in tl.static_range(count_of(output.expansions)):
         y = expand(y, output.expansions[index], seeds, sample, first, count, column, live, plan.rank_step, PRECISION)
     store_output(output, y, first, count, column, live, plan.m * plan.n)
 
@@ -132,7 +133,7 @@ def _add_kron(total, source, steps, sample, first, count, along_m, along_n, TILE
     Q_BLOCKS: tl.constexpr = (Q + Q_BLOCK - 1) // Q_BLOCK
     rows = ()
     highest = tl.full((), -1, tl.int64)
-    for index in tl.static_range(len(source.kron)):
+    for index in tl.static_range(count_of(source.kron)):
         rows += (table_row(source.kron[index], sample),)
         highest = tl.maximum(highest, rows[index])
 
@@ -149,7 +150,7 @@ def _add_kron(total, source, steps, sample, first, count, along_m, along_n, TILE
             ((token < count) & (flat_q < Q))[:, None] & (along_p < P)[None, :],
             0.0,
         )
-        for index in tl.static_range(len(source.kron)):
+        for index in tl.static_range(count_of(source.kron)):
             c = load_block(source.kron[index].c, along_p, along_m).to(x.dtype)
             d = gather_block(source.kron[index].d, rows[index], q_start + tl.arange(0, Q_BLOCK), along_n).to(x.dtype)
             t = (tl.dot(x, c, input_precision=PRECISION) * source.kron[index].scale).to(x.dtype)

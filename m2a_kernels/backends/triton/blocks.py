@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""Device functions that the kernels share: masked loads of factors, the table's gather, dropout and LoRA's expansion."""
+"""Device functions that the kernels share: masked loads, the table's gather, dropout and LoRA's expansion."""
 
 import triton
 import triton.language as tl
@@ -57,24 +57,26 @@ def keep_mask(seeds, dropout, token, column):
 @triton.jit
 def expand(total, term, seeds, sample, first, count, column, live, STEP: tl.constexpr, PRECISION: tl.constexpr):
     """Add an `Expansion` of `count` tokens from `first` to `total`, which is [columns, tokens]."""
-    thin = term.thin
-    factor = term.factor
     token = tl.arange(0, total.shape[1])
     applies = True
     if term.gate is not None:
         applies = tl.load(term.gate.data + decoded(term.gate.skip) + sample) != 0
     if applies:
         product = total if term.dropout is None else tl.zeros_like(total)
-        for start in range(0, factor.columns, STEP):
+        for start in range(0, term.factor.columns, STEP):
             rank = start + tl.arange(0, STEP)
             hidden = tl.load(
-                thin.data + first * thin.stride + thin.offset + (token[None, :] * thin.stride + rank[:, None]),
-                (token < count)[None, :] & (rank < factor.columns)[:, None],
+                term.thin.data
+                + first * term.thin.stride
+                + term.thin.offset
+                + (token[None, :] * term.thin.stride + rank[:, None]),
+                (token < count)[None, :] & (rank < term.factor.columns)[:, None],
                 0.0,
             )
             b = tl.load(
-                factor.data + (column[:, None] * factor.row_stride + rank[None, :] * factor.column_stride),
-                live[:, None] & (rank < factor.columns)[None, :],
+                term.factor.data
+                + (column[:, None] * term.factor.row_stride + rank[None, :] * term.factor.column_stride),
+                live[:, None] & (rank < term.factor.columns)[None, :],
                 0.0,
             )
             product = tl.dot(b.to(hidden.dtype), hidden, product, input_precision=PRECISION)

@@ -51,24 +51,28 @@ def example_call(
 
 
 def run_forward(launcher: Launcher) -> None:
-    passes.forward(launcher, *_activations(launcher.call))
+    passes.forward(launcher, *activations(launcher.call))
 
 
 def run_backward(launcher: Launcher) -> None:
-    """Ask for the gradients of x and of every factor."""
-    call, like = launcher.call, torch.empty_like
-    dys, hidden = _activations(call)
-    grads = [
+    dys, hidden = activations(launcher.call)
+    passes.backward(launcher, hidden, dys, *gradients(launcher.call))
+
+
+def activations(call: Call) -> tuple[list[Tensor], Tensor]:
+    """Return buffers for the outputs and for LoRA's rank-sized products."""
+    tokens = call.x.shape[0]
+    ys = [call.x.new_empty(tokens, output_width(projection)) for projection in call.projections]
+    return ys, call.x.new_empty(tokens, sum(term.a.shape[0] for term in call.loras))
+
+
+def gradients(call: Call) -> tuple[Tensor, list[ProjectionGrads]]:
+    """Return buffers for the gradients of x and of every factor."""
+    like = torch.empty_like
+    return like(call.x), [
         ProjectionGrads(
             [(like(term.a), like(term.b)) for term in projection.lora],
             [(like(term.c), like(term.d)) for term in projection.kron],
         )
         for projection in call.projections
     ]
-    passes.backward(launcher, hidden, dys, like(call.x), grads)
-
-
-def _activations(call: Call) -> tuple[list[Tensor], Tensor]:
-    tokens = call.x.shape[0]
-    ys = [call.x.new_empty(tokens, output_width(projection)) for projection in call.projections]
-    return ys, call.x.new_empty(tokens, sum(term.a.shape[0] for term in call.loras))

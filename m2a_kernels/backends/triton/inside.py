@@ -13,6 +13,7 @@ import triton.language as tl
 
 from m2a_kernels.backends.triton.blocks import expand, store_output, table_row
 from m2a_kernels.backends.triton.launch import Launch, Launcher, options
+from m2a_kernels.backends.triton.old_triton import OLD_TRITON, count_of
 from m2a_kernels.backends.triton.operands import Output, Source, Static, static
 from m2a_kernels.backends.triton.segments import batch_kernel, locate, slot_count
 from m2a_kernels.backends.triton.tiles import Tiles, block, blocks_in
@@ -36,12 +37,13 @@ def inside(launcher: Launcher, outputs: Sequence[Output]) -> None:
     """Every source has a weight."""
     if not outputs:
         return
-    # A term with dropout needs an accumulator of its own.
-    crowded = any(term.dropout is not None for output in outputs for term in output.expansions)
+    # A full tile leaves no registers for the accumulator of a term with dropout, or for the branch around a gated one.
+    crowded = any(term.dropout or term.gate for output in outputs for term in output.expansions)
     crowded |= any(len(source.kron) > _RESIDENT_TERMS for output in outputs for source in output.sources)
 
     def build(tiles: Tiles) -> Launch:
-        tile = tiles.tokens // 2 if crowded else tiles.tokens
+        if crowded:
+            tiles = tiles._replace(tokens=tiles.tokens // 2, depth=max(tiles.depth // 2, 16), stages=tiles.stages + 1)
         plans, end = [], 0
         for output in outputs:
             width = output.y.shape[1]
@@ -49,8 +51,8 @@ def inside(launcher: Launcher, outputs: Sequence[Output]) -> None:
             rank_step = block(max((term.factor.columns.value for term in output.expansions), default=1), tiles.depth)
             steps = tuple(static(_step(source, tiles.depth)) for source in output.sources)
             plans.append(_Plan(static(begin), static(end), static(width), static(rank_step), steps))
-        arguments = (tuple(outputs), tuple(plans), end, tile, tiles.width, launcher.precision)
-        return Launch(inside_kernel, end * slot_count(launcher.call, tile), arguments, options(tiles))
+        arguments = (tuple(outputs), tuple(plans), end, tiles.tokens, tiles.width, launcher.precision)
+        return Launch(inside_kernel, end * slot_count(launcher.call, tiles.tokens), arguments, options(tiles))
 
     launcher.run("inside", build)
 
@@ -82,62 +84,76 @@ def inside_kernel(
     within = tl.program_id(0) % (GROUP * PARTS)
     part = within // group_size
     sample, first, count = locate(group_start + within % group_size, cu_seqlens, tokens, samples, seq_len, TILE)
-    for index in tl.static_range(len(outputs)):
+    for index in tl.static_range(count_of(outputs)):
         if (count > 0) & (part >= plans[index].begin) & (part < plans[index].end):
             _output_block(outputs[index], plans[index], part, seeds, sample, first, count, TILE, COLUMNS, PRECISION)
 
 
 @triton.jit
 def _output_block(output, plan, part, seeds, sample, first, count, TILE: tl.constexpr, COLUMNS, PRECISION):
-    column = (part - plan.begin) * COLUMNS + tl.arange(0, COLUMNS)
-    live = column < plan.width
+    start = (part - plan.begin) * COLUMNS
+    column = start + tl.arange(0, COLUMNS)
+    live = _below(column, plan.width)
     total = tl.zeros((COLUMNS, TILE), tl.float32)
-    for index in tl.static_range(len(output.expansions)):
+    for index in tl.static_range(count_of(output.expansions)):
         total = expand(
             total, output.expansions[index], seeds, sample, first, count, column, live, plan.rank_step, PRECISION
         )
-    for index in tl.static_range(len(output.sources)):
-        total = _add_product(total, output.sources[index], sample, first, count, column, plan.steps[index], PRECISION)
+    for index in tl.static_range(count_of(output.sources)):
+        total = _add_product(total, output.sources[index], sample, first, count, start, plan.steps[index], PRECISION)
     store_output(output, total, first, count, column, live, plan.width)
 
 
 @triton.jit
-def _add_product(total, source, sample, first, count, column, STEP: tl.constexpr, PRECISION: tl.constexpr):
-    weight = source.weight
-    WIDTH: tl.constexpr = weight.columns
+def _add_product(total, source, sample, first, count, start, STEP: tl.constexpr, PRECISION: tl.constexpr):
+    """Add the source's product for the columns of y from `start` on."""
+    WIDTH: tl.constexpr = source.weight.columns
+    COLUMNS: tl.constexpr = total.shape[0]
     token = tl.arange(0, total.shape[1])[None, :]
-    live = (column < weight.rows)[:, None]
     depth = tl.arange(0, STEP)
     xs = source.x + first * WIDTH + (token * WIDTH + depth[:, None])
-    ws = weight.data + column[:, None].to(tl.int64) * weight.row_stride
-    ws += depth[None, :].to(tl.int64) * weight.column_stride
 
-    if len(source.kron) == 0:
-        for start in range(0, WIDTH, STEP):
-            x = tl.load(xs + start, (token < count) & (start + depth < WIDTH)[:, None], 0.0)
-            w = tl.load(
-                ws + tl.cast(start, tl.int64) * weight.column_stride, live & (start + depth < WIDTH)[None, :], 0.0
-            )
+    if count_of(source.kron) == 0:
+        for offset in range(0, WIDTH, STEP):
+            within = _below(offset + depth, WIDTH)
+            x = tl.load(xs + offset, (token < count) & within[:, None], 0.0)
+            w = _load_w(source.weight, start, offset, within, COLUMNS)
             total = tl.dot(w, x, total, input_precision=PRECISION)
     else:
         P: tl.constexpr = source.kron[0].c.rows
         Q: tl.constexpr = source.kron[0].d.rows
         N: tl.constexpr = source.kron[0].d.columns
+        column = start + tl.arange(0, COLUMNS)
         for q_start in range(0, Q, STEP):
-            along_q = q_start + depth
+            within = _below(q_start + depth, Q)
             ds = ()
-            for index in tl.static_range(len(source.kron)):
-                ds += (_load_d(source.kron[index], sample, column % N, along_q, xs.dtype.element_ty),)
+            for index in tl.static_range(count_of(source.kron)):
+                ds += (_load_d(source.kron[index], source.weight, sample, column % N, q_start + depth),)
             for row in range(P):
-                start = row * Q + q_start
-                x = tl.load(xs + start, (token < count) & (along_q < Q)[:, None], 0.0)
-                w = tl.load(ws + tl.cast(start, tl.int64) * weight.column_stride, live & (along_q < Q)[None, :], 0.0)
+                x = tl.load(xs + (row * Q + q_start), (token < count) & within[:, None], 0.0)
+                w = _load_w(source.weight, start, row * Q + q_start, within, COLUMNS)
                 # The terms are summed first, so that W is rounded once.
                 change = _load_c(source.kron[0].c, row, column // N).to(x.dtype) * ds[0]
-                for index in tl.static_range(1, len(source.kron)):
+                for index in tl.static_range(1, count_of(source.kron)):
                     change += _load_c(source.kron[index].c, row, column // N).to(x.dtype) * ds[index]
                 total = tl.dot(w + change, x, total, input_precision=PRECISION)
     return total
+
+
+@triton.jit
+def _below(block, SIZE: tl.constexpr):
+    """Return block < SIZE. Where the blocks divide SIZE this is a constant, which costs the main loop no registers."""
+    return block < SIZE if SIZE % block.shape[0] else tl.full(block.shape, True, tl.int1)
+
+
+@triton.jit
+def _load_w(weight, start, offset, within, COLUMNS: tl.constexpr):
+    """Return the block of W at row `start` and column `offset`."""
+    corner = weight.data + start.to(tl.int64) * weight.row_stride + tl.cast(offset, tl.int64) * weight.column_stride
+    rows = tl.arange(0, COLUMNS).to(tl.int64) * weight.row_stride
+    columns = tl.arange(0, within.shape[0]).to(tl.int64) * weight.column_stride
+    live = _below(start + tl.arange(0, COLUMNS), weight.rows)
+    return tl.load(corner + (rows[:, None] + columns[None, :]), live[:, None] & within[None, :], 0.0)
 
 
 @triton.jit
@@ -146,15 +162,18 @@ def _load_c(c, row, along_m):
 
 
 @triton.jit
-def _load_d(term, sample, along_n, along_q, DTYPE: tl.constexpr):
+def _load_d(term, weight, sample, along_n, along_q):
     """Return s·Dᵀ[along_n, along_q] for the sample, or zeros if it has no row."""
-    d = term.d
+    DTYPE: tl.constexpr = weight.data.dtype.element_ty
     row = table_row(term, sample)
-    offsets = along_q[None, :] * d.row_stride + along_n[:, None] * d.column_stride
-    block = tl.load(d.data + row * (d.rows * d.columns) + offsets, (along_q < d.rows)[None, :] & (row >= 0), 0.0)
-    # Triton computes an operand in the tensor cores' own register layout only if all its inputs are loads. With the
-    # scale as a plain scalar, each tile of W makes a second trip through shared memory. So it is a load's fill value.
-    scale = tl.load(
-        d.data.to(tl.pointer_type(tl.float32)) + along_n[:, None], along_n[:, None] < tl.minimum(row, 0), term.scale
+    offsets = along_q[None, :] * term.d.row_stride + along_n[:, None] * term.d.column_stride
+    block = tl.load(
+        term.d.data + row * (term.d.rows * term.d.columns) + offsets, (along_q < term.d.rows)[None, :] & (row >= 0), 0.0
     )
-    return (block.to(tl.float32) * scale).to(DTYPE)
+    if DTYPE.primitive_bitwidth == 16 and weight.column_stride == 1 and not OLD_TRITON:
+        # A product with the identity leaves D in the tensor cores' register layout, and W + c·D inherits that.
+        # In a load's layout, each tile of W would make a second trip through shared memory. A transposed W would
+        # lose its asynchronous copies this way, and Triton 3.6 would spill.
+        identity = tl.where(along_q[:, None] == along_q[None, :], 1.0, 0.0).to(DTYPE)
+        block = tl.dot(block.to(DTYPE), identity)
+    return (block.to(tl.float32) * term.scale).to(DTYPE)

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from m2a_kernels.backends.triton.blocks import gather_block, load_block, table_row
 from m2a_kernels.backends.triton.launch import Launch, Launcher, options
+from m2a_kernels.backends.triton.old_triton import count_of
 from m2a_kernels.backends.triton.operands import KronTerm, Static, static
 from m2a_kernels.backends.triton.reduce import Sum, SumById
 from m2a_kernels.backends.triton.segments import batch_kernel, locate, slot_count
-from m2a_kernels.backends.triton.tiles import Tiles, block, blocks_in
+from m2a_kernels.backends.triton.tiles import SHARED_OPERANDS, Tiles, block, blocks_in
 
 # The least tokens in a chunk. With the default factors, its partial sums are a sixteenth of the bytes that it reads.
 _CHUNK = 32
@@ -47,6 +48,8 @@ def kron_grads(launcher: Launcher, grads: Sequence[KronGrad]) -> tuple[list[Sum]
     if not grads:
         return [], []
     call, side = launcher.call, launcher.fixed("kron_grads").width
+    if launcher.chip.arch not in SHARED_OPERANDS:
+        grads = [part for grad in grads for part in _halves(grad, side)]
     plans, row_shapes, end, chunk, largest = [], [], 0, _CHUNK, 0
     for grad in grads:
         c, d = grad.term.c, grad.term.d
@@ -81,6 +84,15 @@ def kron_grads(launcher: Launcher, grads: Sequence[KronGrad]) -> tuple[list[Sum]
     return sums, sums_by_id
 
 
+def _halves(grad: KronGrad, side: int) -> list[KronGrad]:
+    """With operands in registers, full blocks of both dC and dD would spill, so each gets its own programs."""
+    c, d = grad.term.c, grad.term.d
+    large = max(c.rows.value, c.columns.value, d.rows.value, d.columns.value) > side // 2
+    if large and grad.dc is not None and grad.dd is not None:
+        return [grad._replace(dd=None), grad._replace(dc=None)]
+    return [grad]
+
+
 @batch_kernel
 def kron_grads_kernel(
     cu_seqlens,
@@ -98,18 +110,17 @@ def kron_grads_kernel(
     slot = tl.program_id(0) // PARTS
     part = tl.program_id(0) % PARTS
     sample, first, count = locate(slot, cu_seqlens, tokens, samples, seq_len, CHUNK)
-    for index in tl.static_range(len(jobs)):
+    for index in tl.static_range(count_of(jobs)):
         if (part >= plans[index].begin) & (part < plans[index].end):
             _partial(jobs[index], plans[index], part, slot.to(tl.int64), sample, first, count, PRECISION)
 
 
 @triton.jit
 def _partial(job, plan, part, slot, sample, first, count, PRECISION: tl.constexpr):
-    term = job.term
-    P: tl.constexpr = term.c.rows
-    Q: tl.constexpr = term.d.rows
-    M: tl.constexpr = term.c.columns
-    N: tl.constexpr = term.d.columns
+    P: tl.constexpr = job.term.c.rows
+    Q: tl.constexpr = job.term.d.rows
+    M: tl.constexpr = job.term.c.columns
+    N: tl.constexpr = job.term.d.columns
     part -= plan.begin
     p_block = part % plan.counts[0]
     q_block = part // plan.counts[0] % plan.counts[1]
@@ -120,9 +131,9 @@ def _partial(job, plan, part, slot, sample, first, count, PRECISION: tl.constexp
     along_m = m_block * plan.blocks[2] + tl.arange(0, plan.blocks[2])
     along_n = n_block * plan.blocks[3] + tl.arange(0, plan.blocks[3])
 
-    row = table_row(term, sample)
-    c = load_block(term.c, along_p, along_m).to(job.x.dtype.element_ty)
-    d = gather_block(term.d, row, along_q, along_n).to(job.x.dtype.element_ty)
+    row = table_row(job.term, sample)
+    c = load_block(job.term.c, along_p, along_m).to(job.x.dtype.element_ty)
+    d = gather_block(job.term.d, row, along_q, along_n).to(job.x.dtype.element_ty)
     xs = job.x + first * (P * Q) + (along_p[:, None] * Q + along_q[None, :])
     dys = job.dy + first * (M * N) + (along_m[:, None] * N + along_n[None, :])
     x_mask = (along_p < P)[:, None] & (along_q < Q)[None, :]
@@ -133,7 +144,7 @@ def _partial(job, plan, part, slot, sample, first, count, PRECISION: tl.constexp
         x = tl.load(xs, x_mask, 0.0)
         dy = tl.load(dys, dy_mask, 0.0)
         if job.dc is not None:
-            u = (tl.dot(dy, tl.trans(d), input_precision=PRECISION) * term.scale).to(x.dtype)
+            u = (tl.dot(dy, tl.trans(d), input_precision=PRECISION) * job.term.scale).to(x.dtype)
             dc = tl.dot(u, tl.trans(x), dc, input_precision=PRECISION)
         if job.dd is not None:
             t = tl.dot(tl.trans(x), c, input_precision=PRECISION).to(x.dtype)
@@ -149,4 +160,4 @@ def _partial(job, plan, part, slot, sample, first, count, PRECISION: tl.constexp
     if job.dd is not None:
         copy = (slot * plan.counts[0] + p_block) * plan.counts[2] + m_block
         mask = (along_q < Q)[:, None] & (along_n < N)[None, :]
-        tl.store(job.dd + copy * (Q * N) + (along_q[:, None] * N + along_n[None, :]), dd * term.scale, mask)
+        tl.store(job.dd + copy * (Q * N) + (along_q[:, None] * N + along_n[None, :]), dd * job.term.scale, mask)

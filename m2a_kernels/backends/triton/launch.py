@@ -90,7 +90,8 @@ def _form(argument: Any) -> Iterator[Any]:
 
 
 def options(tiles: Tiles) -> dict[str, Any]:
-    return {"num_warps": tiles.warps, "num_stages": tiles.stages}
+    """The dropout hash wraps around on purpose, so a kernel compiled for debugging must not assert on overflow."""
+    return {"num_warps": tiles.warps, "num_stages": tiles.stages, "sanitize_overflow": False}
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from m2a_kernels.backends.triton.blocks import keep_mask
 from m2a_kernels.backends.triton.launch import Launch, Launcher, options
+from m2a_kernels.backends.triton.old_triton import count_of
 from m2a_kernels.backends.triton.operands import Dropout, Matrix, PerSample, Static, Thin, static
 from m2a_kernels.backends.triton.reduce import Sum
 from m2a_kernels.backends.triton.segments import batch_kernel, token_gates
@@ -81,7 +82,7 @@ def lora_grads_kernel(
 ):
     chunk = tl.program_id(0) // PARTS
     part = tl.program_id(0) % PARTS
-    for index in tl.static_range(len(jobs)):
+    for index in tl.static_range(count_of(jobs)):
         if (part >= plans[index].begin) & (part < plans[index].end):
             count = tl.minimum(tokens - chunk * CHUNK, CHUNK)
             if jobs[index].gate is not None:  # `thin` is zero where the gate is, so only whole chunks need skipping.

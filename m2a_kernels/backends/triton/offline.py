@@ -50,7 +50,7 @@ class Report:
 
     @property
     def faults(self) -> tuple[str, ...]:
-        """Every kernel must fit its chip. In half precision on NVIDIA it must also keep to registers and tensor cores."""
+        """A kernel must fit its chip. In half precision on NVIDIA it must also use tensor cores, and not spill."""
         strict = self.dtype != "float32" and CHIPS[self.target].vendor == "cuda"
         found = {
             f"needs more than {self.shared_limit:,} bytes of shared memory": self.shared > self.shared_limit,

@@ -110,7 +110,7 @@ def _layout(shape: tuple[int, int], strides: tuple[int, int], transposed: bool) 
 
 
 def per_sample(values: Tensor) -> PerSample:
-    """Triton also specialises on a pointer's alignment, which for a row of [attributes, batch] follows the batch size."""
+    """Triton specialises on a pointer's alignment, which for a row of [attributes, batch] follows the batch size."""
     offset = int(values.storage_offset())
     skip = offset % (16 // values.element_size())
     if skip:

@@ -29,6 +29,8 @@ from m2a_kernels.terms import Projection
 
 def forward(launcher: Launcher, ys: Sequence[Tensor], hidden: Tensor | None) -> None:
     call = launcher.call
+    if not call.samples:  # The kernels clamp bad boundaries, but need one segment to clamp to.
+        raise ValueError(f"cu_seqlens has no segments, but x has {call.x.shape[0]} tokens")
     if hidden is None:
         hidden = call.x.new_empty(call.x.shape[0], sum(term.a.shape[0] for term in call.loras))
     places = _places(call, hidden)

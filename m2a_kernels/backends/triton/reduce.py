@@ -10,6 +10,7 @@ from torch import Tensor
 
 from m2a_kernels.backends.triton.blocks import decoded
 from m2a_kernels.backends.triton.launch import Launch, Launcher
+from m2a_kernels.backends.triton.old_triton import count_of
 from m2a_kernels.backends.triton.operands import PerSample, Static, static, varying
 from m2a_kernels.backends.triton.segments import batch_kernel, segment
 from m2a_kernels.backends.triton.tiles import block, blocks_in
@@ -70,7 +71,7 @@ def reduce(launcher: Launcher, sums: Sequence[Sum], sums_by_id: Sequence[SumById
 @batch_kernel
 def reduce_kernel(cu_seqlens, seeds, tokens, samples, seq_len, jobs):
     program = tl.program_id(0)
-    for index in tl.static_range(len(jobs)):
+    for index in tl.static_range(count_of(jobs)):
         program = _run_or_pass(jobs[index], program, cu_seqlens, tokens, samples, seq_len)
 
 

@@ -10,29 +10,35 @@ from m2a_kernels.backends.triton.launch import Launcher
 from m2a_kernels.backends.triton.operands import Matrix, Output, Source, output_grid
 from m2a_kernels.backends.triton.tiles import Chip
 from m2a_kernels.call import Call
+from m2a_kernels.terms import Projection, output_width
 
-_INSIDE_WIDTHS = range(1024, 4097)
-_INSIDE_TOKENS = 2048
-_INSIDE_TILE = 256
+_WIDEST = 2048
+_TILE_TOKENS, _TILE_COLUMNS = 256, 128
+_LEAST_TILES = 128  # about one for each of an H100's multiprocessors
 
 
 def choose_schedule(call: Call, chip: Chip) -> str:
     """Return "inside" or "beside". docs/triton.md gives the reason for each condition."""
     if call.schedule != "auto":
         return call.schedule
+    if chip.arch != 90 or call.x.dtype == torch.float32:
+        return "beside"
     tokens, d_in = call.x.shape
-    if chip.arch != 90 or call.x.dtype == torch.float32 or d_in not in _INSIDE_WIDTHS or tokens < _INSIDE_TOKENS:
+    adapted = [projection for projection in call.projections if projection.kron]
+    if not adapted or not all(_folds_well(projection, d_in) for projection in adapted):
+        return "beside"
+    if any(term.dropout > 0 or term.gate is not None for term in call.loras):
         return "beside"
     # A packed batch's lengths are on the device, so assume that each segment wastes half a tile.
-    padding = call.samples * (-call.seq_len % _INSIDE_TILE if call.cu_seqlens is None else _INSIDE_TILE // 2)
-    terms = [projection.kron for projection in call.projections if projection.kron]
-    suits = all(
-        len(kron) <= 2 and term.d.shape[1:] == kron[0].d.shape[1:] and term.d.shape[1] % 32 == term.d.shape[2] % 32 == 0
-        for kron in terms
-        for term in kron
-    )
-    dropout = any(term.dropout > 0 for term in call.loras)
-    return "inside" if terms and suits and not dropout and 16 * padding <= tokens else "beside"
+    padding = call.samples * (-call.seq_len % _TILE_TOKENS if call.cu_seqlens is None else _TILE_TOKENS // 2)
+    tiles = tokens // _TILE_TOKENS * (d_in // _TILE_COLUMNS)
+    return "inside" if 16 * padding <= tokens and tiles >= _LEAST_TILES else "beside"
+
+
+def _folds_well(projection: Projection, d_in: int) -> bool:
+    (q, n), *others = {term.d.shape[1:] for term in projection.kron}
+    narrow = max(d_in, output_width(projection)) <= _WIDEST
+    return narrow and len(projection.kron) <= 2 and not others and q % 32 == 0 and n % 32 == 0
 
 
 def fill(launcher: Launcher, outputs: Sequence[Output]) -> None:

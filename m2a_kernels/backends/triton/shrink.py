@@ -14,6 +14,7 @@ from torch import Tensor
 
 from m2a_kernels.backends.triton.blocks import decoded, keep_mask, load_block
 from m2a_kernels.backends.triton.launch import Launch, Launcher, options
+from m2a_kernels.backends.triton.old_triton import count_of
 from m2a_kernels.backends.triton.operands import Dropout, KronTerm, Matrix, PerSample, Static, Thin, static
 from m2a_kernels.backends.triton.segments import batch_kernel, token_gates
 from m2a_kernels.backends.triton.tiles import Tiles, block, blocks_in
@@ -58,10 +59,10 @@ def shrink(launcher: Launcher, terms: Sequence[Shrink], checked: Sequence[KronTe
             begin, end = end, end + blocks_in(rank, ranks)
             plans.append(_Plan(static(begin), static(end), static(ranks), static(step)))
         programs = end * blocks_in(call.x.shape[0], tiles.tokens)
-        programs += blocks_in(max(call.samples, 1), CHECKED.value) if check else 0
+        programs += blocks_in(call.samples, CHECKED.value) if check else 0
         arguments = (tuple(terms), tuple(plans), tables, max(end, 1), tiles.tokens, check, launcher.precision)
-        # Triton drops assertions unless `debug` is set, which by default also asserts on every integer operation.
-        return Launch(shrink_kernel, programs, arguments, options(tiles) | {"debug": check, "sanitize_overflow": False})
+        # Triton drops assertions unless `debug` is set.
+        return Launch(shrink_kernel, programs, arguments, options(tiles) | {"debug": check})
 
     launcher.run("shrink", build)
 
@@ -83,7 +84,7 @@ def shrink_kernel(
 ):
     program = tl.program_id(0)
     if CHECK:
-        checkers = (tl.maximum(samples, 1) + (CHECKED - 1)) // CHECKED
+        checkers = (samples + (CHECKED - 1)) // CHECKED
         if program < checkers:
             _check(tables, program * CHECKED + tl.arange(0, CHECKED), cu_seqlens, tokens, samples)
         program -= checkers
@@ -91,7 +92,7 @@ def shrink_kernel(
         # Neighbouring programs take the same tokens, so terms of one input find it in the L2 cache.
         first = program // PARTS * TILE
         part = program % PARTS
-        for index in tl.static_range(len(terms)):
+        for index in tl.static_range(count_of(terms)):
             if (part >= plans[index].begin) & (part < plans[index].end):
                 _shrink(
                     terms[index],
@@ -110,7 +111,7 @@ def shrink_kernel(
 
 @triton.jit
 def _check(tables, sample, cu_seqlens, tokens, samples):
-    for index in tl.static_range(len(tables)):
+    for index in tl.static_range(count_of(tables)):
         row = tl.load(tables[index][0].data + decoded(tables[index][0].skip) + sample, sample < samples, -1)
         tl.device_assert((row >= -1) & (row < decoded(tables[index][1])), "M2A: a Kronecker id is outside its table")
     if cu_seqlens is not None:
@@ -146,9 +147,11 @@ def _shrink(term, plan, part, first, cu_seqlens, seeds, tokens, samples, seq_len
     total *= term.scale
     if term.gate is not None:
         total = tl.where(applies[:, None], total * gate[:, None], 0.0)
-    thin = term.thin
     tl.store(
-        thin.data + first.to(tl.int64) * thin.stride + thin.offset + (token[:, None] * thin.stride + rank[None, :]),
-        total.to(thin.data.dtype.element_ty),
+        term.thin.data
+        + first.to(tl.int64) * term.thin.stride
+        + term.thin.offset
+        + (token[:, None] * term.thin.stride + rank[None, :]),
+        total.to(term.thin.data.dtype.element_ty),
         live[:, None] & (rank < term.factor.rows)[None, :],
     )

@@ -24,6 +24,7 @@ CHIPS = {
     "sm_100": Chip("cuda", 100, 227 * 1024),
     "gfx942": Chip("hip", "gfx942", 64 * 1024),
 }
+SHARED_OPERANDS = (90, 100, 103)  # the architectures whose tensor cores read operands from shared memory
 
 
 class Tiles(NamedTuple):
@@ -43,19 +44,15 @@ _CONSUMER = {
     "lora_grads": Tiles(32, 128, 128, 8, 3),
     "kron_grads": Tiles(1, 64, 64, 4, 2),
 }
-_AMPERE = _CONSUMER | {
-    "shrink": Tiles(32, 128, 128, 4, 3),
-    "beside": Tiles(16, 1024, 1024, 8, 3),
+_DATA_CENTRE = _CONSUMER | {
+    "shrink": Tiles(64, 128, 128, 4, 3),
+    "beside": Tiles(16, 1024, 1024, 8, 3),  # At width 4096, two programs just fit on one of an H100's multiprocessors.
     "inside": Tiles(128, 128, 64, 8, 3),
     "lora_grads": Tiles(64, 128, 128, 8, 3),
     "kron_grads": Tiles(1, 64, 64, 4, 3),
 }
-_HOPPER = _AMPERE | {
-    "shrink": Tiles(64, 128, 128, 4, 3),
-    "inside": Tiles(256, 128, 64, 8, 3),
-}
-_BLACKWELL = _HOPPER | {"inside": Tiles(128, 128, 64, 8, 3)}
-_AMD = {kernel: tiles._replace(warps=4, stages=1) for kernel, tiles in _CONSUMER.items()}
+_HOPPER = _DATA_CENTRE | {"inside": Tiles(256, 128, 64, 8, 3)}
+_AMD = {kernel: tiles._replace(stages=1) for kernel, tiles in _CONSUMER.items()}
 # Without TF32 a product is unrolled into scalar multiply-adds, which large tiles make slow to compile and to run.
 _FLOAT32 = {
     "shrink": Tiles(32, 64, 32, 4, 2),
@@ -64,7 +61,7 @@ _FLOAT32 = {
     "lora_grads": Tiles(32, 64, 64, 4, 2),
     "kron_grads": Tiles(1, 32, 32, 4, 2),
 }
-_BY_ARCH: dict[int | str, dict[str, Tiles]] = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
+_BY_ARCH: dict[int | str, dict[str, Tiles]] = {80: _DATA_CENTRE, 90: _HOPPER, 100: _DATA_CENTRE, 103: _DATA_CENTRE}
 
 
 def fixed_tiles(kernel: str, chip: Chip, dtype: torch.dtype) -> Tiles:
@@ -90,7 +87,7 @@ def alternatives(kernel: str, fixed: Tiles) -> list[Tiles]:
 
 @functools.cache
 def block(size: int, limit: int, least: int = 16) -> int:
-    """Return the power of two that covers `size`, within the limits. A half-precision product sums at least 16 terms."""
+    """Return the power of two that covers `size`, within the limits. A product sums at least 16 terms."""
     return max(least, min(1 << (size - 1).bit_length(), limit))
 
 
