@@ -9,7 +9,7 @@ demo: setup
 
 # Each worker gets one thread: PyTorch's threads spin while they wait, and would starve the other workers.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -14,6 +14,8 @@ from torch.utils.cpp_extension import BuildExtension, CppExtension, get_cxx_comp
 
 # Only PyTorch's stable ABI, as of 2.11, is used: one build serves that release and all later ones.
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"
+# No -march: each instruction set is the target of its own source file, and one is chosen at run time.
+CPU_FLAGS = ["-O3", "-g0", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden"]
 
 
 def files(folder: str, pattern: str) -> list[str]:
@@ -32,8 +34,7 @@ def cpu_extension() -> Extension | None:
         "m2a_kernels._cpu",
         files("csrc/cpu", "*.cpp"),
         depends=files("csrc/cpu", "*.h"),
-        # No -march: each instruction set is a target of its own source file, and one is chosen at run time.
-        extra_compile_args={"cxx": ["-O3", "-g0", "-ffp-contract=fast", "-fno-strict-aliasing", "-fvisibility=hidden", STABLE_ABI]},
+        extra_compile_args={"cxx": [*CPU_FLAGS, STABLE_ABI]},
         py_limited_api=True,
     )
 

@@ -90,8 +90,19 @@ def tables(results: Results) -> str:
     parts = [
         table(
             "One projection: time",
-            "Case|M2A, ms|Tokens a ms|Best PyTorch|Plain LoRA|PEFT|Frozen|Dense|Ours, no ids|Forward: best PyTorch"
-            "|Forward: plain LoRA".split("|"),
+            [
+                "Case",
+                "M2A, ms",
+                "Tokens a ms",
+                "Best PyTorch",
+                "Plain LoRA",
+                "PEFT",
+                "Frozen",
+                "Dense",
+                "Ours, no ids",
+                "Forward: best PyTorch",
+                "Forward: plain LoRA",
+            ],
             layer_rows(results),
         ),
         table(

@@ -147,7 +147,7 @@ def test_a_million_ids(model, sizes, storage, device, in_turns, record):
 def test_smollm(device, in_turns, record):
     backbone = hf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32).to(device)
     tokens = torch.randint(1000, 30000, (8, 64), device=device)
-    batch, targets = {"input_ids": tokens, "labels": tokens}, ["q_proj", "v_proj", "gate_proj"]
+    batch, targets = {"input_ids": tokens, "labels": tokens}, ["q_proj", "v_proj", "up_proj"]
     config = peft.LoraConfig(r=16, target_modules=targets)
     each = peft.get_peft_model(copy.deepcopy(backbone), config, adapter_name="0")
     for user in range(1, 8):

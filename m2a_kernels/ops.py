@@ -201,7 +201,7 @@ def _gradient(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Any, ...]:
         if needed[weight + 2]:
             grads[weight + 2] = dy
     # PyTorch takes an empty list of scalars for a list of tensors, and then expects a list of gradients for it.
-    scalars = None if ctx.settings[0] else []
+    scalars: list[Any] | None = None if ctx.settings[0] else []
     return [grad for grad, here in zip(grads, ctx.present, strict=True) if here], None, None, scalars, *[None] * 4
 
 

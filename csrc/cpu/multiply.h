@@ -34,6 +34,13 @@ struct Product {
   int64_t groups = 1;
 };
 
+// Stops the compiler from working out all of a tile's addresses ahead of the loop, and spilling them.
+template <class T>
+M2A_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 template <int kRows, int kVectors>
 M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Word* right, float* out, int64_t cols) {
   Vec sums[kRows][kVectors];
@@ -63,16 +70,17 @@ M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Wo
 
   const int64_t out_stride = product.out_stride, tail = cols - (kVectors - 1) * kLanes;
   if (product.accumulate) {
-    M2A_UNROLL for (int i = 0; i < kRows; ++i) {
-      M2A_UNROLL for (int j = 0; j < kVectors; ++j) {
-        const float* old = out + i * out_stride + j * kLanes;
-        sums[i][j] += j + 1 < kVectors ? read_whole<Vec>(old) : load(old, tail);
-      }
+    const float* old = out;
+    M2A_UNROLL for (int i = 0; i < kRows; ++i, old += out_stride) {
+      old = opaque(old);
+      M2A_UNROLL for (int j = 0; j + 1 < kVectors; ++j) sums[i][j] += read_whole<Vec>(old + j * kLanes);
+      sums[i][kVectors - 1] += load(old + (kVectors - 1) * kLanes, tail);
     }
   }
-  M2A_UNROLL for (int i = 0; i < kRows; ++i) {
-    M2A_UNROLL for (int j = 0; j + 1 < kVectors; ++j) store_whole(out + i * out_stride + j * kLanes, sums[i][j]);
-    store(out + i * out_stride + (kVectors - 1) * kLanes, sums[i][kVectors - 1], tail);
+  M2A_UNROLL for (int i = 0; i < kRows; ++i, out += out_stride) {
+    out = opaque(out);
+    M2A_UNROLL for (int j = 0; j + 1 < kVectors; ++j) store_whole(out + j * kLanes, sums[i][j]);
+    store(out + (kVectors - 1) * kLanes, sums[i][kVectors - 1], tail);
   }
 }
 
@@ -110,14 +118,14 @@ inline double spin(int64_t steps) {
   constexpr int kSums = kLanes == 16 ? 24 : 12;
   const int workers = workers_for(steps * kSums * kLanes);
   run_workers(workers, [steps](int worker) {
-    volatile float opaque = worker;
-    const Vec factor = Vec{} + opaque;
+    volatile float unknown = worker;
+    const Vec factor = Vec{} + unknown;
     Vec sums[kSums];
-    M2A_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = Vec{} + opaque;
+    M2A_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = Vec{} + unknown;
     for (int64_t step = 0; step < steps; ++step) {
       M2A_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = multiply_add(sums[i], factor, sums[i]);
     }
-    M2A_UNROLL for (int i = 0; i < kSums; ++i) opaque = sums[i][0];
+    M2A_UNROLL for (int i = 0; i < kSums; ++i) unknown = sums[i][0];
   });
   return 2.0 * kPerWord * kLanes * kSums * steps * workers;
 }
