@@ -68,7 +68,9 @@ class Labels:
                 raise ValueError(f"column {column!r} needs at least two different numbers to learn from")
             return cls(mean=float(targets.mean()), spread=float(targets.std()))
         spellings: dict[str, str] = {}
-        for cell, _ in Counter(filter(None, _label_cells(table, column))).most_common():
+        values = _label_cells(table, column)
+        counts = Counter(filter(None, values))
+        for cell, _ in counts.most_common():
             spellings.setdefault(_key(cell), cell if _number(cell) is None else _key(cell))
         if len(spellings) > MAX_CLASSES:
             raise ValueError(
@@ -77,6 +79,13 @@ class Labels:
             )
         if len(spellings) < 2:
             raise ValueError(f"column {column!r} needs at least two classes, and has {list(spellings.values())}")
+        words = [cell for cell in counts if _number(cell) is None]
+        strays = [cell for cell in words if counts[cell] == 1 or cell.startswith("#")]  # Such as #DIV/0!
+        if strays and len(spellings) - len(words) > len(words):
+            raise ValueError(
+                f"{place(table, values.index(strays[0]))}: the label {strays[0][:60]!r} stands among numbers; "
+                "correct it, or empty the cell"
+            )
         order = sorted(spellings, key=lambda key: (_number(key) is None, _number(key) or 0.0, key))
         return cls(names=tuple(spellings[key] for key in order))
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from m2a_kernels.dispatch import refusal
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -20,6 +22,13 @@ def choose_precision(asked: str) -> str:
         torch.cuda.is_bf16_supported(including_emulation=False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
     )
     return "bf16" if native else "fp32"
+
+
+def check_backend(backend: str, precision: str) -> None:
+    """Refuse a backend that cannot run on this machine, before any model is loaded."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if backend not in ("auto", "reference") and (reason := refusal(backend, device, DTYPES[precision], ())):
+        raise ValueError(f"--backend {backend} cannot run here: {reason}")
 
 
 def locate(model: str) -> str:

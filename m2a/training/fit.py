@@ -21,8 +21,9 @@ from transformers import PrinterCallback, ProgressCallback, TrainingArguments, s
 from m2a import M2AConfig, get_m2a_model
 from m2a.data.labels import Labels, is_labelled
 from m2a.data.splits import set_aside
-from m2a.data.tables import cells, column_key
+from m2a.data.tables import cells, column_key, place
 from m2a.training.backbone import (
+    check_backend,
     choose_attention,
     choose_precision,
     load_classifier,
@@ -155,6 +156,21 @@ def _select(table: pd.DataFrame, columns: Columns) -> pd.DataFrame:
     return selected
 
 
+def _check_texts(table: pd.DataFrame, columns: Columns, labels: Labels) -> None:
+    """Refuse an empty text column, and a row of totals, which would become a class or a huge target."""
+    has_text = (table[columns.text] != "").to_numpy()
+    targets = labels.encode(table, columns.label)
+    usual = targets[has_text & is_labelled(targets)]
+    if not len(usual):
+        raise ValueError(f"column {columns.text!r} is empty in every labelled row")
+    odd = np.flatnonzero(is_labelled(targets) & ((targets < usual.min()) | (targets > usual.max())))
+    if len(odd):
+        raise ValueError(
+            f"{place(table, odd[0])} has no text, and a label beyond those of all rows with one; "
+            "if it is a row of totals, remove it"
+        )
+
+
 def _check_resumable(checkpoints: Path, started: dict[str, Any]) -> None:
     before = json.loads((checkpoints / "started.json").read_text())
     for name, value in json.loads(json.dumps(started)).items():
@@ -234,12 +250,14 @@ def train_run(
         raise ValueError(f"the text, the label and each attribute need a column of their own, got {list(columns.all)}")
     train = _select(train, columns)
     labels = Labels.fit(train, columns.label, settings.task)
+    _check_texts(train, columns, labels)
     train, dev = _split(train, None if dev is None else _select(dev, columns), columns, labels, settings.seed)
     if unlabelled is not None:
         extra = {name: "" if name == columns.label else cells(unlabelled, name) for name in columns.all}
         train = pd.concat([train, pd.DataFrame(extra, dtype=object)])
 
     precision = choose_precision(machine.precision)
+    check_backend(machine.backend, precision)
     set_seed(settings.seed)
     tokenizer = load_tokenizer(settings.model)
     backbone = load_classifier(settings.model, len(labels.names) or 1, weight_dtype(settings, precision))

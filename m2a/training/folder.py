@@ -11,10 +11,18 @@ PICTURE_FILE = "metrics.png"
 CHECKPOINTS = "m2a-checkpoints"
 
 
+def _dump(value: Any) -> bytes:
+    return f"{json.dumps(value, indent=2)}\n".encode()
+
+
+def holds_json(path: Path, value: Any) -> bool:
+    return path.is_file() and path.read_bytes() == _dump(value)
+
+
 def write_json(path: Path, value: Any) -> None:
     """Write a file whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    partial.write_bytes(_dump(value))
     partial.replace(path)
 
 

@@ -48,7 +48,7 @@ def load_lm_head(classifier: PreTrainedModel) -> LMHead | None:
     if not classifier.name_or_path:
         return None
     embeddings: Any = classifier.get_input_embeddings()
-    loader = AutoModelForCausalLM if is_causal(classifier.config) else AutoModelForMaskedLM
+    loader: Any = AutoModelForCausalLM if is_causal(classifier.config) else AutoModelForMaskedLM
     model, loading = loader.from_pretrained(
         classifier.name_or_path, dtype=embeddings.weight.dtype, use_safetensors=True, output_loading_info=True
     )

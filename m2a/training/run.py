@@ -14,9 +14,9 @@ from m2a import M2AModel
 from m2a.data.labels import Labels
 from m2a.data.tables import cells
 from m2a.data.tokens import tokenize
-from m2a.training.backbone import DTYPES, choose_precision, load_classifier, load_tokenizer, locate
+from m2a.training.backbone import DTYPES, check_backend, choose_precision, load_classifier, load_tokenizer, locate
 from m2a.training.collator import M2ACollator
-from m2a.training.folder import METRICS_FILE, PICTURE_FILE, RUN_FILE, read_description, write_json
+from m2a.training.folder import METRICS_FILE, PICTURE_FILE, RUN_FILE, holds_json, read_description, write_json
 from m2a.training.metrics import log_probabilities, score
 from m2a.training.picture import draw_run
 from m2a.training.settings import Columns, Machine, Settings
@@ -49,6 +49,7 @@ class Run:
         columns = Columns(**saved["columns"] | {"attributes": tuple(saved["columns"]["attributes"])})
         labels = Labels(**saved["labels"] | {"names": tuple(saved["labels"]["names"])})
         precision = choose_precision(machine.precision)
+        check_backend(machine.backend, precision)
         classifier = load_classifier(settings.model, len(labels.names) or 1, weight_dtype(settings, precision))
         host_tables = machine.host_tables or mmap
         model = M2AModel.from_pretrained(
@@ -59,17 +60,21 @@ class Run:
         return cls(model, load_tokenizer(str(folder / "tokenizer")), columns, labels, settings, precision)
 
     def save(self, folder: Path, report: dict[str, Any]) -> None:
-        """Write the folder. `run.json` goes first and comes back last, so a folder that has it is whole."""
+        """Write the folder. A kill never leaves `run.json` beside weights that it does not describe."""
+        parts = {"columns": asdict(self.columns), "labels": asdict(self.labels), "settings": self.settings.flat()}
+        description = {"format_version": FORMAT_VERSION} | parts
         folder.mkdir(parents=True, exist_ok=True)
-        for name in (RUN_FILE, PICTURE_FILE):
-            (folder / name).unlink(missing_ok=True)
+        # A run that is adapted in place keeps its description and tokenizer, and so stays whole throughout.
+        same = holds_json(folder / RUN_FILE, description) and (folder / "tokenizer").is_dir()
+        if not same:
+            (folder / RUN_FILE).unlink(missing_ok=True)
+            self.tokenizer.save_pretrained(folder / "tokenizer")
         self.model.save_pretrained(folder, is_main_process=True)
-        self.tokenizer.save_pretrained(folder / "tokenizer")
         write_json(folder / METRICS_FILE, {"format_version": FORMAT_VERSION} | report)
+        write_json(folder / RUN_FILE, description)
+        (folder / PICTURE_FILE).unlink(missing_ok=True)
         if "history" in report:
             draw_run(report, folder / PICTURE_FILE)
-        description = {"columns": asdict(self.columns), "labels": asdict(self.labels), "settings": self.settings.flat()}
-        write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION} | description)
 
     def ids(self, table: pd.DataFrame) -> np.ndarray:
         """Return [rows, attributes], with −1 for an empty cell or an id that the model does not have."""

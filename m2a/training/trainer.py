@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -207,7 +207,8 @@ class M2ATrainer(Trainer):
     def _id_counts(self) -> dict[str, Tensor] | None:
         if not (self._attributes and isinstance(self.data_collator, M2ACollator) and has_length(self.train_dataset)):
             return None
-        rows, size = self.train_dataset, len(self.train_dataset)
+        rows: Any = self.train_dataset
+        size = len(rows)
         parts = ([rows[i] for i in range(start, min(start + 4096, size))] for start in range(0, size, 4096))
         ids = torch.cat([self.data_collator._ids(part) for part in parts])
         counts = self._m2a.m2a_config.counts
@@ -220,7 +221,7 @@ class M2ATrainer(Trainer):
         rows = self.train_dataset if train_dataset is None else train_dataset
         if self.args.train_sampling_strategy != "group_by_length" or not has_length(rows):
             return super()._get_train_sampler(train_dataset)
-        lengths = [len(row["input_ids"] if "input_ids" in row else row["text"] or "") for row in rows]
+        lengths = [len(row["input_ids"] if "input_ids" in row else row["text"] or "") for row in cast(Any, rows)]
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         rows_a_step = self.get_total_train_batch_size(self.args)
         return SimilarLengths(lengths, rows_a_step, seed, lambda: int(self.state.epoch or 0))
@@ -265,14 +266,14 @@ class M2ATrainer(Trainer):
             loss, logits, labels = self._objective.evaluate(model, self._prepare_inputs(inputs), self._view)
         return (loss, None, None) if prediction_loss_only else (loss, logits, labels)
 
-    def evaluation_loop(self, dataloader: Any, description: str, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, dataloader: Any, description: str, **kwargs: Any) -> Any:  # type: ignore[override]
         prefix = kwargs.pop("metric_key_prefix", "eval")
         views = {} if self._separating else {"personal": prefix}
         if self._attributes and description == "Evaluation":
             views["general"] = f"{prefix}_general"
         outputs = []
         for self._view, name in views.items():
-            outputs.append(super().evaluation_loop(dataloader, description, *args, metric_key_prefix=name, **kwargs))
+            outputs.append(super().evaluation_loop(dataloader, description, metric_key_prefix=name, **kwargs))
         return outputs[0]._replace(metrics={k: v for output in outputs for k, v in (output.metrics or {}).items()})
 
     # Checkpoints

@@ -1,4 +1,6 @@
 import json
+import shutil
+from unittest.mock import Mock
 
 import torch
 from safetensors.torch import load_file
@@ -25,6 +27,13 @@ def test_adapt_fits_new_ids_and_leaves_every_other_number(run, tmp_path, capsys)
         assert m2a("evaluate", folder, tmp_path / "test.csv", "--json") == 0
         losses.append(json.loads(capsys.readouterr().out)["log_loss"])
     assert losses[1] < 0.7 * losses[0]
+
+
+def test_an_interrupted_change_in_place_leaves_the_run_whole(run, data, tmp_path, monkeypatch):
+    folder = shutil.copytree(run, tmp_path / "run")
+    monkeypatch.setattr("m2a.M2AModel.save_pretrained", Mock(side_effect=KeyboardInterrupt))
+    assert m2a("remove", folder, "user", "1e5", "--out", folder, "--overwrite") == 130
+    assert m2a("evaluate", folder, data / "test.csv") == 0
 
 
 def test_adapt_needs_a_new_id(run, data, tmp_path, capsys):

@@ -8,6 +8,7 @@ import sys
 import matplotlib.image
 import pandas as pd
 import pytest
+import torch
 from safetensors.torch import load_file
 from support.tiny_runs import m2a, reviews, save_backbone, train_arguments
 from support.wrapped_models import assert_same
@@ -177,6 +178,7 @@ def test_an_fdu_mtl_folder(backbone, tmp_path, capsys):
         ("--epochs 0", "--epochs is 0"),
         ("--hide-rate 2", "hide_rate is 2"),
         ("--model {tmp}", "cannot load the backbone"),
+        pytest.param("--backend cuda", "cuda", marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")),
         ("--lr 1e30", "diverged"),
     ],
 )
@@ -185,6 +187,13 @@ def test_a_users_error_is_one_line(backbone, data, tmp_path, capsys, flags, mess
     assert m2a(*train_arguments(data / "small.csv", backbone, tmp_path / "run", *flags)) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_a_row_of_totals_is_named(backbone, data, tmp_path, capsys, task):
+    (tmp_path / "a.csv").write_text((data / "small.csv").read_text() + "Total,,81,\n")
+    assert m2a(*train_arguments(tmp_path / "a.csv", backbone, tmp_path / "run", "--task", task)) == 1
+    assert "line 42 has no text" in capsys.readouterr().err
 
 
 def test_two_processes_equal_one_with_twice_the_batch(train, backbone, data, tmp_path):

@@ -36,6 +36,8 @@ def test_regression_targets_are_standardised():
         (["1", "1,234"], "regression", "could be 1234 or 1.234"),
         (["1", "tall"], "regression", "row 1: the label 'tall' is not a number"),
         (["1", "1e999"], "regression", "not a number"),
+        (["1", "2", "about 2"], "classification", "row 2: the label 'about 2' stands among numbers"),
+        (["1", "2", "#REF!", "#REF!"], "classification", "stands among numbers"),
         (["1", "1.0"], "classification", "at least two classes"),
         ([str(i) for i in range(MAX_CLASSES + 1)], "classification", "limit is 1,000 classes"),
     ],
