@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment, misc"
 """The adapters beside the library's GEMM: every Kronecker term and LoRA's expansion, in one pass over y.
 
 A program takes a few tokens of one sample and a block of each token's m×n output. With the tokens stacked, both

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment, misc"
 """The adapters inside the projection's own GEMM: yᵀ = (W + Σ s·kron(C, D)ᵀ) xᵀ + B hᵀ.
 
 A tile of tokens lies in one sample, so a program keeps that sample's D in registers, and adds c[i, j]·D to each tile

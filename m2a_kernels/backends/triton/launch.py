@@ -101,8 +101,9 @@ def chip_of(device: torch.device) -> Chip:
         return CHIPS["sm_90"]
     properties = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Chip("hip", properties.gcnArchName.split(":")[0], CHIPS["gfx942"].shared_limit)
-    return Chip("cuda", 10 * properties.major + properties.minor, properties.shared_memory_per_block_optin)
+        return CHIPS["gfx942"]._replace(arch=properties.gcnArchName.split(":")[0])
+    arch = 10 * properties.major + properties.minor
+    return CHIPS.get(f"sm_{arch}", CHIPS["sm_86"]._replace(arch=arch))
 
 
 def compiled_count() -> int:

@@ -15,7 +15,7 @@ from m2a_kernels.backends.triton.operands import PerSample, Static, static, vary
 from m2a_kernels.backends.triton.segments import batch_kernel, segment
 from m2a_kernels.backends.triton.tiles import block, blocks_in
 
-ELEMENTS = tl.constexpr(4096)  # that a program loads in one step
+ELEMENTS = tl.constexpr(2048)  # that a program loads in one step
 SCANNED = tl.constexpr(512)  # ids that it compares in one step
 
 

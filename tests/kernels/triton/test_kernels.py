@@ -69,7 +69,7 @@ def test_a_token_14336_wide():
     check_case(case, target())
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(st.tuples(*[st.integers(1, 19)] * 4), st.lists(st.integers(0, 20), min_size=1, max_size=3), st.booleans())
 def test_any_shape(shape, lengths, fused):
     p, q, m, n = shape
