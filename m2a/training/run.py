@@ -79,13 +79,14 @@ class Run:
     def ids(self, table: pd.DataFrame) -> np.ndarray:
         """Return [rows, attributes], with −1 for an empty cell or an id that the model does not have."""
         if not self.columns.attributes:
-            return np.empty((len(table), 0), dtype=np.int64)
+            # A run of `m2a transfer` may have its one task as a fixed id.
+            return np.zeros((len(table), len(self.model.m2a_config.attributes)), dtype=np.int64)
         names = {name: [cell or None for cell in cells(table, name)] for name in self.columns.attributes}
         return self.model.encode_ids(**names).numpy(force=True)
 
     def unknown_ids(self, ids: np.ndarray) -> dict[str, int]:
         """Return for each attribute how many rows have no known id."""
-        return dict(zip(self.columns.attributes, (ids < 0).sum(0).tolist(), strict=True))
+        return dict(zip(self.columns.attributes, (ids < 0).sum(0).tolist(), strict=False))
 
     def rows(self, table: pd.DataFrame, ids: np.ndarray, targets: np.ndarray | None = None) -> list[dict[str, Any]]:
         """Return a table's rows as `M2ACollator` takes them."""
