@@ -65,7 +65,9 @@ def reduce(launcher: Launcher, sums: Sequence[Sum], sums_by_id: Sequence[SumById
         )
         programs += rows * blocks_in(size, columns)
     if jobs:
-        launcher.start(Launch(reduce_kernel, programs, (tuple(jobs),), {"num_warps": 4}))
+        # Left to itself, ptxas spills a few registers to fit one more program on a multiprocessor.
+        options = {"maxnreg": 128} if launcher.chip.vendor == "cuda" else {}
+        launcher.start(Launch(reduce_kernel, programs, (tuple(jobs),), options))
 
 
 @batch_kernel
