@@ -13,11 +13,20 @@ from m2a.transfer.settings import CHOICES, DEFAULTS, PICTURE_FILE, REPORT_FILE, 
 _METHOD_FLAGS: dict[str, tuple[Any, str]] = {
     "method": (CHOICES["method"], "all three stages, or a baseline: one shared model, or each task alone"),
     "task_attribute": (bool, "make the task an M2A attribute, so that one model serves every task"),
-    "shared_epochs": (float, "most passes over all tasks together; --epochs is for each task alone"),
+    "shared_epochs": (float, "most passes over all tasks together"),
     "entropy_weight": (float, "λ; of several values, the best on dev is kept; 0 is the ablation"),
     "weighting": (CHOICES["weighting"], "a row's weight: (α + β)/2, α·β, β alone (the ablation), α alone, or 1"),
     "label_position": (CHOICES["label_position"], "for the prototypes, a label's name is a second segment or a prefix"),
     "pooling": (CHOICES["pooling"], "for the prototypes, the mean over tokens or the first token"),
+}
+# The help of these flags in `m2a train` speaks of things that this command does not have.
+_REWORDED = {
+    "epochs": "most passes over each task alone",
+    "rank": "rank of the LoRA",
+    "coarse_scale": "scale of the LoRA",
+    "fine_scale": "with --task-attribute, scale of a task's fine module; unset is 0.5",
+    "table_lr": "with --task-attribute, learning rate of a task's fine module",
+    "batch_size": "rows in a batch",
 }
 _FOR_EACH_TASK = {
     "text": "the text (default: text)",
@@ -59,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
                 form = {"choices": kind}
             if isinstance(default := defaults[name], tuple):
                 form["nargs"], default = "+", " ".join(map(str, default))
-            text += "" if default is None else f" (default: {default})"
+            text = _REWORDED.get(name, text) + ("" if default is None else f" (default: {default})")
             group.add_argument(f"--{name.replace('_', '-')}", help=text, **form)
     options.add_machine(parser, training=True)
 

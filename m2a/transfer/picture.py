@@ -36,8 +36,9 @@ def _draw_cosines(axes: Axes, tasks: Sequence[Task], cosines: np.ndarray) -> Non
         axes.axhline(task.span.start - 0.5, color="white", linewidth=3)
         axes.axvline(task.span.start - 0.5, color="white", linewidth=3)
     if len(owners) <= _MAX_CLASSES_WITH_FIGURES:
+        dark = 0.4 * across.min() + 0.6 * across.max()
         for (row, column), value in np.ma.ndenumerate(across):
-            style: dict[str, Any] = {"color": "white" if image.norm(value) > 0.6 else "black", "fontsize": 8}
+            style: dict[str, Any] = {"color": "white" if value > dark else "black", "fontsize": 8}
             weight = "bold" if value == across[row].max() else "normal"
             axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontweight=weight, **style)
     marked = " (bold: the row's β)" if len(owners) <= _MAX_CLASSES_WITH_FIGURES else ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
+from m2a.training.recipe import M2ARecipe
 from m2a.training.settings import Machine, Settings
 
 REPORT_FILE = "transfer.json"
@@ -24,8 +25,8 @@ TRAINING = (
     *("epochs", "seed", "batch_size", "accumulate", "lr", "table_lr", "weight_decay", "schedule", "warmup", "clip"),
     *("evals_per_epoch", "patience", "best_by"),
 )
-DEFAULTS = Settings(epochs=3, batch_size=16, evals_per_epoch=1, storage="table", logit_bias=False).changed(
-    hide_rate=0.0, shrinkage=0.0
+DEFAULTS = Settings(
+    epochs=3, batch_size=16, evals_per_epoch=1, storage="table", logit_bias=False, recipe=M2ARecipe(patience=3)
 )
 
 

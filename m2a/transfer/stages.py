@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,7 @@ def _fit(
 ) -> tuple[np.ndarray, list[dict[str, Any]]]:
     """Train in place, keeping the best state on `dev`. Return that state's dev logits, and the history."""
     order = np.argsort([len(row["input_ids"]) for row in dev], kind="stable")
-    logits = {}
+    logits: dict[int, np.ndarray] = {}
 
     def measure(prediction: Any) -> dict[str, float]:
         if not np.isfinite(prediction.predictions).all():
@@ -78,6 +78,25 @@ def _train_shared(
     logits, _ = _fit(run, machine, train, dev, {"owners": owners, "entropy_weight": entropy_weight})
     parts = np.split(logits, np.cumsum([len(task.dev) for task in tasks])[:-1])
     return [part[:, task.span] for part, task in zip(parts, tasks, strict=True)]
+
+
+def _meta_learner(
+    new_run: Callable[[], Run], tasks: list[Task], knowledge: Knowledge | None, method: Method, machine: Machine
+) -> tuple[Run, list[np.ndarray], dict[str, Any]]:
+    """Train with each entropy weight, or plainly without `knowledge`. Return the best run, its logits and a report."""
+    weights = knowledge.weights if knowledge else [np.ones(len(task.train)) for task in tasks]
+    trials: list[dict[str, float]] = []
+    for value in method.entropy_weight if knowledge else (0.0,):
+        _announce(machine, f"All tasks together, entropy weight {value:g}")
+        run = new_run()
+        parts = _train_shared(run, tasks, weights, value, method.shared_epochs, machine)
+        # By accuracy, since the entropy term raises the log-loss by design.
+        hits = [part.argmax(1) == task.targets(task.dev) for part, task in zip(parts, tasks, strict=True)]
+        accuracy = float(np.mean([own.mean() for own in hits]))
+        if all(accuracy > trial["dev_accuracy"] for trial in trials):
+            best = (run, parts, {"entropy_weight": value, "trials": trials})
+        trials.append({"entropy_weight": value, "dev_accuracy": accuracy})
+    return best
 
 
 def _knowledge(tasks: list[Task], encoder: FrozenEncoder, method: Method) -> Knowledge:
@@ -145,21 +164,10 @@ def train_transfer(
         knowledge = _knowledge(prepared, FrozenEncoder(training.model, training.max_length, machine), method)
         report["cosines"] = knowledge.cosines.tolist()
 
-    shared, shared_logits = None, []
+    shared = None
     if method.method != "single":
-        weights = knowledge.weights if knowledge else [np.ones(len(task.train)) for task in prepared]
-        report["trials"], best = [], -1.0
-        for value in method.entropy_weight if knowledge else (0.0,):
-            _announce(machine, f"All tasks together, entropy weight {value:g}")
-            candidate = new_run(prepared)
-            parts = _train_shared(candidate, prepared, weights, value, method.shared_epochs, machine)
-            # By accuracy, since the entropy term raises the log-loss by design.
-            accuracy = float(
-                np.mean([np.mean(p.argmax(1) == t.targets(t.dev)) for p, t in zip(parts, prepared, strict=True)])
-            )
-            report["trials"].append({"entropy_weight": value, "dev_accuracy": accuracy})
-            if accuracy > best:
-                shared, shared_logits, best, report["entropy_weight"] = candidate, parts, accuracy, value
+        shared, shared_logits, choice = _meta_learner(partial(new_run, prepared), prepared, knowledge, method, machine)
+        report |= choice
 
     # The report goes first and comes back last, so a folder that has it is whole.
     if (out / REPORT_FILE).exists():
@@ -170,8 +178,9 @@ def train_transfer(
         own = new_run([task])
         if shared:
             models.start_from(shared, own, task, index)
+        history: list[dict[str, Any]] = []
         if method.method == "multi-task":
-            logits, history = shared_logits[index], []
+            logits = shared_logits[index]
         else:
             _announce(machine, f"Task {task.name}")
             logits, history = _fit(

@@ -69,12 +69,14 @@ def test_a_column_gains_nothing_from_what_the_text_already_says():
 
 
 @pytest.mark.parametrize("by_text", [False, True])
-def test_random_columns_raise_no_alarm_when_texts_repeat(by_text):
+def test_random_columns_seldom_raise_an_alarm_when_texts_repeat(by_text):
     rng = np.random.default_rng(0)
     texts = np.repeat(np.arange(150), 5)
     baseline = uninformed(rng.integers(3, size=150)[texts], texts)
     results = judge(random_columns(texts, 100, rng, by_text=by_text), baseline, seed=0).values()
-    assert not any(r["useful"] or r["leak"] for r in results) and sum(r["p_value"] <= 0.05 for r in results) <= 10
+    # The shared level allows one table in 20 a false alarm, and uncorrected p-values give 5 ± 2 in 100 columns.
+    assert sum(r["useful"] for r in results) <= 1 and sum(r["p_value"] <= 0.05 for r in results) <= 10
+    assert not any(r["leak"] for r in results)
 
 
 def test_the_level_is_shared_by_the_columns_tested(monkeypatch):

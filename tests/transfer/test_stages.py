@@ -1,3 +1,4 @@
+import gc
 import json
 
 import numpy as np
@@ -35,6 +36,14 @@ def tasks():
 
 def weights_in(folder):
     return load_file(next(folder.glob("*.safetensors")))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cheap_collections():
+    """`Trainer` collects garbage at every start, which takes longer than these tiny runs."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
@@ -124,6 +133,19 @@ def test_without_its_three_additions_meta_dtl_is_multi_task_training(backbone, t
         torch.testing.assert_close(weights_in(tmp_path / "bare" / name), weights_in(tmp_path / "plain" / name))
     scores = Run.load(tmp_path / "plain/stars", Machine(precision="fp32")).evaluate(tables(16, 1)["stars"].astype(str))
     assert scores["log_loss"] == pytest.approx(plain["tasks"]["stars"]["dev"]["log_loss"], 1e-4)
+
+
+def test_a_trained_backbone_is_saved_and_overwriting_leaves_no_old_shared_model(backbone, tmp_path):
+    common = QUICK | {"model": backbone, "shared_epochs": 1, "entropy_weight": 0.1, "train_backbone": True}
+    for attribute in (True, False):
+        report = train_transfer(
+            tasks(), tmp_path, overwrite=True, task_attribute=attribute, gradient_checkpointing=True, **common
+        )
+        scores = Run.load(tmp_path / "mood", Machine(precision="fp32")).evaluate(tables(16, 1)["mood"])
+        assert scores["log_loss"] == pytest.approx(report["tasks"]["mood"]["dev"]["log_loss"], 1e-4)
+        assert (tmp_path / "shared").exists() == attribute
+    first, second = (weights_in(tmp_path / name) for name in ("mood", "stars"))
+    assert not torch.equal(*(weights["backbone.bert.embeddings.word_embeddings.weight"] for weights in (first, second)))
 
 
 def test_a_task_alone_does_not_depend_on_the_others(backbone, tmp_path):
