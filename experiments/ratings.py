@@ -27,11 +27,13 @@ SETS = {
 }
 NO_IDS, RIVAL, TABLE, PROJECTED = "No ids", "A logit bias for each id", "M2A, `table`", "M2A, `projected`"
 RUNS: dict[str, dict[str, Any]] = {
-    TABLE: {"storage": "table"},
+    PROJECTED: {"storage": "projected"},
     RIVAL: {"fine": False, "hide_rate": 0.0},
     NO_IDS: {},
-    PROJECTED: {"storage": "projected"},
+    TABLE: {"storage": "table"},
 }
+# The rival's better rate on dev data, where that is not the default.
+RIVAL_CHANGES = {"politeness": {"bias_lr": 0.1}}
 
 
 def read_part(data: Path, name: str, part: str, share: float) -> pd.DataFrame:
@@ -54,12 +56,12 @@ def _prepare(args: argparse.Namespace, name: str, changes: dict[str, Any], *, id
 
 def _test(run: Run, test: pd.DataFrame, title: str) -> dict[str, Any]:
     results = {title: records.measure(run, test)}
-    if title == TABLE:
+    if title == PROJECTED:
         if "movie" in run.columns.attributes:
-            results["`table`, movie hidden"] = records.measure(run, test, ("movie",))
+            results["`projected`, movie hidden"] = records.measure(run, test, ("movie",))
         for run.model.unknown, name in (("general", "general module"), ("mean", "Avg"), ("random", "Rand")):
             torch.manual_seed(0)
-            results[f"`table`, all ids hidden: {name}"] = records.measure(run, test, run.columns.attributes)
+            results[f"`projected`, all ids hidden: {name}"] = records.measure(run, test, run.columns.attributes)
     return results
 
 
@@ -67,6 +69,7 @@ def compare(args: argparse.Namespace, name: str) -> None:
     test = read_part(args.data, name, "test", args.share)
     results: dict[str, Any] = {}
     for title, changes in RUNS.items():
+        changes = changes | (RIVAL_CHANGES.get(name, {}) if title == RIVAL else {})
         folder, get = _prepare(args, name, changes, ids=title != NO_IDS)
         results |= records.kept(folder / "test.json", lambda get=get, title=title: _test(get(), test, title))
     texts, rows = test["text"].tolist(), []

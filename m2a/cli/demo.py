@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> int:
     )
     # No per-id bias on the logits: all that the ids add here comes through the adapters.
     settings = Settings(model=args.model, epochs=1, batch_size=16, lr=3e-3, evals_per_epoch=1, logit_bias=False)
+    settings = settings.changed(storage="table", table_lr=8e-3, hide_rate=0.1)
     scores = {}
     with tempfile.TemporaryDirectory() as scratch:
         for title, attributes in (("without ids", ()), ("an adapter for each rater", ("rater",))):

@@ -35,7 +35,7 @@ _FLAGS: dict[str, dict[str, tuple[Any, str]]] = {
         "batch_size": (int, "rows in a batch, for each process"),
         "accumulate": (int, "batches in an optimiser step"),
         "lr": (float, "learning rate"),
-        "table_lr": (float, "learning rate of the ids' rows; unset is chosen by storage, or --lr with --no-row-wise"),
+        "table_lr": (float, "learning rate of the ids' rows; unset is 3e-3, 3e-2 if projected, --lr if not row-wise"),
         "bias_lr": (float, "the same for the logit biases"),
         "shrinkage": (float, "weight decay of an id's row, divided by its number of training rows"),
         "row_wise": (bool, "update only the rows in the batch, in place of plain AdamW"),

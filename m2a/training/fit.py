@@ -37,7 +37,7 @@ from m2a.training.folder import CHECKPOINTS, write_json
 from m2a.training.lm_head import load_lm_head
 from m2a.training.metrics import confusion_matrix, score, score_by_times_seen
 from m2a.training.run import Run, weight_dtype
-from m2a.training.settings import Columns, Machine, Settings
+from m2a.training.settings import TABLE_LR, Columns, Machine, Settings
 from m2a.training.trainer import M2ATrainer
 from m2a_kernels.dispatch import record_backends
 
@@ -263,6 +263,8 @@ def train_run(
     backbone = load_classifier(settings.model, len(labels.names) or 1, weight_dtype(settings, precision))
     max_length = min(settings.max_length, longest_input(backbone, tokenizer))
     settings = settings.changed(model=locate(settings.model), max_length=max_length)
+    if settings.recipe.table_lr is None and settings.recipe.row_wise:
+        settings = settings.changed(table_lr=TABLE_LR[settings.storage])
 
     labelled = is_labelled(labels.encode(train, columns.label))
     unused, recipe = 0, settings.recipe

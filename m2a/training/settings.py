@@ -7,6 +7,8 @@ from typing import Any
 from m2a.training.recipe import M2ARecipe
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+# Lower than `create_optimizer`'s own rates, at which the rows overfit in a second epoch.
+TABLE_LR = {"table": 3e-3, "projected": 3e-2}
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Settings:
     evals_per_epoch: int = 2
     best_by: str = "loss"
     rank: int = 16
-    storage: str = "table"
+    storage: str = "projected"
     id_dim: int = 16
     coarse: str = "lora"
     fine: bool = True
@@ -68,7 +70,7 @@ class Settings:
     dropout: float = 0.0
     backbone_dropout: bool = False
     train_backbone: bool = False
-    recipe: M2ARecipe = M2ARecipe(hide_rate=0.1, patience=3)  # noqa: RUF009 (frozen)
+    recipe: M2ARecipe = M2ARecipe(hide_rate=0.2, patience=3)  # noqa: RUF009 (frozen)
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "accumulate", "max_length", "lr", "evals_per_epoch", "rank", "id_dim"):

@@ -134,7 +134,7 @@ def test_regression_on_pairs_with_a_decoder(train, tmp_path, capsys):
     table = reviews(300)
     table.assign(stars=1000 + 100 * table["stars"], text="w1", more=table["text"]).to_parquet(tmp_path / "a.parquet")
     model = save_backbone(tmp_path / "gpt2", "gpt2", pad_token_id=None)
-    flags = ["--task", "regression", "--text-pair", "more", "--storage", "projected", "--epochs", 3]
+    flags = ["--task", "regression", "--text-pair", "more", "--storage", "table", "--epochs", 3]
     folder = train(*flags, file=tmp_path / "a.parquet", model=model)
     assert m2a("predict", folder, tmp_path / "a.parquet", "--out", tmp_path / "p.csv") == 0
     predicted = pd.read_csv(tmp_path / "p.csv")
