@@ -29,8 +29,12 @@ def choose(call: Call, backend: str) -> str:
         raise ValueError(f"backend is {backend!r}; expected one of {BACKENDS}")
     if backend == "reference":
         return backend
-    shapes = tuple(_constant(shape_of(call.x.shape[1], projection)) for projection in call.projections)
-    chosen, error = _choose(backend, call.x.device, call.x.dtype, shapes)
+    x = call.x
+    shapes = tuple([shape_of(x.shape[1], projection) for projection in call.projections])
+    if torch.compiler.is_compiling() or type(x) is not torch.Tensor:
+        chosen, error = _choose(backend, x.device, x.dtype, tuple(_constant(shape) for shape in shapes))
+    else:
+        chosen, error = decide(backend, x.device, x.dtype, shapes)
     if error:
         raise RuntimeError(error)
     return chosen

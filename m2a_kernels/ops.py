@@ -21,7 +21,22 @@ _HEAD = 3  # slots before the first projection's
 
 def project(call: Call, backend: str) -> list[Tensor]:
     """Return each projection's output, [tokens, d_out], from the backend that `dispatch.choose` named."""
-    return forward_op(*flatten(call, backend))[:-1]
+    arguments = flatten(call, backend)
+    tensors, training = arguments[0], arguments[-1]
+    if _is_traced(tensors):
+        return forward_op(*arguments)[:-1]
+    if training:
+        return list(_Eager.apply(call, arguments[1:-1], *tensors))
+    return _forward(call, backend, False)[:-1]
+
+
+def _is_traced(tensors: list[Tensor]) -> bool:
+    """Tell whether anything needs to see the operator. If not, a small call is much quicker without the dispatcher."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return True
+    return not {Tensor, torch.nn.Parameter}.issuperset(map(type, tensors))
 
 
 def flatten(call: Call, backend: str) -> tuple[list[Tensor], list[bool], list[int], list[float], int, str, str, bool]:
@@ -70,6 +85,14 @@ def _outputs(call: Call, training: bool) -> list[Tensor]:
     return [*ys, call.x.new_empty(tokens, sum(term.a.shape[0] for term in call.loras) if training else 0)]
 
 
+def _forward(call: Call, backend: str, training: bool) -> list[Tensor]:
+    check_call(call)
+    outputs = _outputs(call, training)
+    if call.x.shape[0]:
+        dispatch.kernels_for(call, backend).forward(call, outputs[:-1], outputs[-1] if training else None)
+    return outputs
+
+
 @torch.library.custom_op("m2a::forward", mutates_args=(), tags=[torch.Tag.needs_exact_strides])
 def forward_op(
     tensors: list[Tensor],
@@ -82,12 +105,7 @@ def forward_op(
     training: bool,
 ) -> list[Tensor]:
     """Return each projection's output, and last LoRA's rank-sized products, which only `training` keeps."""
-    call = _unflatten(_spread(tensors, present), counts, scalars, seq_len, schedule)
-    check_call(call)
-    outputs = _outputs(call, training)
-    if call.x.shape[0]:
-        dispatch.kernels_for(call, backend).forward(call, outputs[:-1], outputs[-1] if training else None)
-    return outputs
+    return _forward(_unflatten(_spread(tensors, present), counts, scalars, seq_len, schedule), backend, training)
 
 
 @forward_op.register_fake
@@ -108,8 +126,7 @@ def _grad_buffers(slots: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor]:
     return [slot.new_empty(slot.shape) for slot, want in zip(slots, wanted, strict=True) if want]
 
 
-@torch.library.custom_op("m2a::backward", mutates_args=(), tags=[torch.Tag.needs_exact_strides])
-def backward_op(
+def _backward(
     dys: list[Tensor],
     hidden: Tensor,
     tensors: list[Tensor],
@@ -138,6 +155,9 @@ def backward_op(
     return buffers
 
 
+backward_op = torch.library.custom_op("m2a::backward", _backward, mutates_args=(), tags=[torch.Tag.needs_exact_strides])
+
+
 @backward_op.register_fake
 def _(
     dys: list[Tensor], hidden: Tensor, tensors: list[Tensor], present: list[bool], wanted: list[bool], *settings: Any
@@ -153,18 +173,17 @@ def _weight_slots(counts: list[int]) -> list[int]:
     return starts[:-1]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    tensors, ctx.present, ctx.counts, *ctx.settings, _ = inputs
+def _save(ctx: Any, tensors: Sequence[Tensor], settings: Sequence[Any], output: list[Tensor]) -> None:
+    ctx.present, ctx.counts, *ctx.settings = settings
     slots = _spread(tensors, ctx.present)
     for weight in _weight_slots(ctx.counts):
         slots[weight + 1] = slots[weight + 2] = None  # A base is as large as y, and the gradient needs neither.
     ctx.widths = [y.shape[1] for y in output[:-1]]
     ctx.save_for_backward(output[-1], *slots)
-    ctx.mark_non_differentiable(output[-1])
     ctx.set_materialize_grads(False)
 
 
-def _gradient(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Any, ...]:
+def _gradient(ctx: Any, output_grads: Sequence[Tensor | None], needs: Sequence[bool]) -> list[Tensor | None]:
     """Differentiate y = x Wᵀ + bias + base + Σ s·dropout(x) Aᵀ Bᵀ + Σ s·x kron(C, D).
 
     LoRA, with s = scale·gate, x̃ = dropout(x), h = s·x̃ Aᵀ (saved) and g = s·dy B:
@@ -183,7 +202,7 @@ def _gradient(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Any, ...]:
         x.new_zeros(x.shape[0], width) if dy is None else dy
         for dy, width in zip(output_grads, ctx.widths, strict=False)
     ]
-    needed = [bool(need) for need in _spread(ctx.needs_input_grad[0], ctx.present)]
+    needed = [bool(need) for need in _spread(needs, ctx.present)]
     weights = _weight_slots(ctx.counts)
     wanted = list(needed)
     for weight in weights:
@@ -192,7 +211,8 @@ def _gradient(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Any, ...]:
     grads: list[Any] = [None] * len(slots)
     if any(wanted):
         tensors, present = [slot for slot in slots if slot is not None], [slot is not None for slot in slots]
-        grads = _spread(backward_op(dys, hidden, tensors, present, wanted, ctx.counts, *ctx.settings), wanted)
+        run = backward_op if torch.is_grad_enabled() or _is_traced(dys) else _backward
+        grads = _spread(run(dys, hidden, tensors, present, wanted, ctx.counts, *ctx.settings), wanted)
     for weight, dy in zip(weights, dys, strict=True):
         if needed[weight]:
             grads[weight] = dy.T @ x
@@ -200,16 +220,37 @@ def _gradient(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Any, ...]:
             grads[weight + 1] = dy.sum(0)
         if needed[weight + 2]:
             grads[weight + 2] = dy
+    return [grad for grad, here in zip(grads, ctx.present, strict=True) if here]
+
+
+class _Eager(torch.autograd.Function):
+    """The operator's gradient, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, settings: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        output = _forward(call, settings[-2], True)
+        _save(ctx, tensors, settings, output)
+        return tuple(output[:-1])
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *_gradient(ctx, dys, ctx.needs_input_grad[2:])
+
+
+def _op_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _save(ctx, inputs[0], inputs[1:-1], output)
+    ctx.mark_non_differentiable(output[-1])
+
+
+def _op_gradient(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Any, ...]:
     # PyTorch takes an empty list of scalars for a list of tensors, and then expects a list of gradients for it.
     scalars: list[Any] | None = None if ctx.settings[0] else []
-    return [grad for grad, here in zip(grads, ctx.present, strict=True) if here], None, None, scalars, *[None] * 4
-
-
-forward_op.register_autograd(_gradient, setup_context=_save)
+    return _gradient(ctx, output_grads, ctx.needs_input_grad[0]), None, None, scalars, *[None] * 4
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Any) -> None:
     raise RuntimeError('M2A\'s kernels have no second derivatives; use backend="reference"')
 
 
+forward_op.register_autograd(_op_gradient, setup_context=_op_context)
 backward_op.register_autograd(_refuse_second_derivative)

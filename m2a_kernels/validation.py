@@ -146,9 +146,10 @@ def _check_tensor(
     """A string in `shape` names a size that may be anything."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
-    fits = tensor.ndim == len(shape)
-    for size, expected in zip(tensor.shape, shape, strict=False):
-        fits = fits and (isinstance(expected, str) or size == expected)
+    sizes = tensor.shape
+    fits = len(sizes) == len(shape)
+    for index, expected in enumerate(shape):
+        fits = fits and (type(expected) is str or sizes[index] == expected)
     if not fits:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{', '.join(map(str, shape))}]")
     if tensor.dtype not in dtypes:
@@ -158,7 +159,9 @@ def _check_tensor(
 
 
 def _normalise(projection: Projection, dtype: torch.dtype, factor_dtype: torch.dtype) -> Projection:
-    weight = None if projection.weight is None else projection.weight.to(dtype)
+    weight = projection.weight
+    if weight is not None and weight.dtype != dtype:
+        weight = weight.to(dtype)
     if weight is not None and not (weight.stride(1) == 1 and weight.stride(0) >= weight.shape[1]):
         transposed = weight.stride(0) == 1 and weight.stride(1) >= weight.shape[0]
         weight = weight if transposed else weight.contiguous()

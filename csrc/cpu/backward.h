@@ -92,13 +92,16 @@ void backward(const AdapterParams& params) {
     }
 
     for (int64_t block = worker; block < blocks.count; block += blocks.workers) {
-      float* dx = sums.open(block);
+      float* dx = sums.open(block, krons.empty());
+      bool accumulate = sums.in_place();
       for (const KronBackward<T>& kron : krons) {
         for (int64_t index = blocks.first_piece[block]; index < blocks.first_piece[block + 1]; ++index) {
           const Piece& piece = blocks.pieces[index];
           kron.run(piece, index, x + piece.start * params.d_in, dy + piece.start * params.d_out,
-                   dx ? dx + (piece.start - blocks.start(block)) * params.d_in : nullptr);
+                   dx ? dx + (piece.start - blocks.start(block)) * params.d_in : nullptr, sums.output(piece.start),
+                   accumulate);
         }
+        accumulate = true;
         kron.end_block();
       }
       for (size_t i = 0; i < factors.lora.size(); ++i) {

@@ -26,24 +26,36 @@ class BlockSums {
     if (!std::is_same_v<T, float> && params.out) buffer_ = scratch.floats(blocks.size * cols);
   }
 
-  // Returns the sums, holding the addend; or null if there is no output.
-  float* open(int64_t block) const {
+  // Whether the sums hold the addend from the start. Otherwise they start undefined, and `close` adds it.
+  bool in_place() const { return !buffer_ && params_.addend == params_.out; }
+
+  // Returns the sums, or null if there is no output. With `clear`, undefined sums are zeroed.
+  float* open(int64_t block, bool clear) const {
     if (!params_.out) return nullptr;
-    const int64_t offset = blocks_.start(block) * cols_, count = blocks_.length(block) * cols_;
-    float* sums = buffer_ ? buffer_ : static_cast<float*>(params_.out) + offset;
-    if (!params_.addend) {
-      std::memset(sums, 0, count * sizeof(float));
-    } else if (buffer_ || params_.addend != params_.out) {
-      convert(sums, static_cast<const T*>(params_.addend) + offset, count);
-    }
+    float* sums = sums_of(block);
+    if (clear && !in_place()) std::memset(sums, 0, blocks_.length(block) * cols_ * sizeof(float));
     return sums;
   }
 
   void close(int64_t block) const {
-    if (buffer_) convert(static_cast<T*>(params_.out) + blocks_.start(block) * cols_, buffer_, blocks_.length(block) * cols_);
+    if (!params_.out || in_place() || (!buffer_ && !params_.addend)) return;
+    const int64_t offset = blocks_.start(block) * cols_, count = blocks_.length(block) * cols_;
+    const float* sums = sums_of(block);
+    T* out = static_cast<T*>(params_.out) + offset;
+    if (!params_.addend) return convert(out, sums, count);
+    const T* addend = static_cast<const T*>(params_.addend) + offset;
+    int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) store(out + i, load(sums + i, kLanes) + load(addend + i, kLanes), kLanes);
+    if (i < count) store(out + i, load(sums + i, count - i) + load(addend + i, count - i), count - i);
   }
 
+  const T* output(int64_t token) const { return params_.out ? static_cast<const T*>(params_.out) + token * cols_ : nullptr; }
+
  private:
+  float* sums_of(int64_t block) const {
+    return buffer_ ? buffer_ : static_cast<float*>(params_.out) + blocks_.start(block) * cols_;
+  }
+
   const AdapterParams& params_;
   const Blocks& blocks_;
   int64_t cols_;

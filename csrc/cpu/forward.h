@@ -15,12 +15,15 @@ void forward(const AdapterParams& params) {
     for (const KronStack<T>& stack : factors.kron) krons.push_back(KronForward<T>(stack, scratch));
 
     for (int64_t block = worker; block < blocks.count; block += blocks.workers) {
-      float* y = sums.open(block);
+      float* y = sums.open(block, krons.empty());
+      bool accumulate = sums.in_place();
       for (const KronForward<T>& kron : krons) {
         for (int64_t index = blocks.first_piece[block]; index < blocks.first_piece[block + 1]; ++index) {
           const Piece& piece = blocks.pieces[index];
-          kron.run(piece, x + piece.start * params.d_in, y + (piece.start - blocks.start(block)) * params.d_out);
+          kron.run(piece, x + piece.start * params.d_in, y + (piece.start - blocks.start(block)) * params.d_out,
+                   sums.output(piece.start), accumulate);
         }
+        accumulate = true;
       }
       for (const LoraFactors<T>& lora : factors.lora) {
         if (!lora.shrinks) continue;

@@ -19,13 +19,16 @@ void gemm_strip(const GemmParams& params, int64_t first_row, int64_t end_row, in
   const int64_t sums_stride = padded(cols);
   float* sums = scratch.floats(kGemmRows * sums_stride);
   const T* bias = params.bias ? static_cast<const T*>(params.bias) + first_col : nullptr;
+  const int64_t step = ahead_step(kGemmRows * depth * sizeof(T), kGemmRows, cols, words(depth));
 
   for (int64_t row = first_row; row < end_row; row += kGemmRows) {
     const int64_t rows = std::min(kGemmRows, end_row - row);
     for (int64_t done = 0; done < depth; done += part_depth) {
       const int64_t part = std::min(part_depth, depth - done);
       const Words left = view_along(a.part(row, rows, done, part), spare);
-      multiply({{left.data, left.stride, 1}, strip.right(words(done)), sums, sums_stride, rows, cols, words(part), done > 0});
+      const Ahead next = ahead_of(a.row(row), kGemmRows * (depth + done), step);
+      multiply({{left.data, left.stride, 1}, strip.right(words(done)), sums, sums_stride, rows, cols, words(part), done > 0},
+               next);
     }
     for (int64_t i = 0; i < rows; ++i) {
       T* out = static_cast<T*>(params.out) + (row + i) * params.cols + first_col;

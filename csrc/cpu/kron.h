@@ -13,6 +13,7 @@ struct KronStack {
     p = terms[0].p, q = terms[0].q, m = terms[0].m, n = terms[0].n;
     t_cols = count * round_up(m, kPerWord);
     u_cols = count * round_up(q, kPerWord);
+    x_step = ahead_step(p * q * sizeof(T), q, t_cols, words(p));
     // A vector of room lets each term be written in whole vectors; the next term overwrites the excess.
     c_stride = padded(t_cols) + kLanes;
     c_down = scratch.zeros(words(p) * c_stride);
@@ -37,9 +38,9 @@ struct KronStack {
     if (id >= 0) with_factor<T>(factor_dtype, terms[k].d, [&](auto* d) { body(dense(d + id * q * n, q, n)); });
   }
 
-  M2A_INLINE void first_product(const T* token, Word* spare, float* t) const {
+  M2A_INLINE void first_product(const T* token, Word* spare, float* t, Ahead ahead) const {
     const Words x = view_down(dense(token, p, q), spare);
-    multiply({{x.data, 1, x.stride}, {c_down, c_stride}, t, t_cols, q, t_cols, words(p), false});
+    multiply({{x.data, 1, x.stride}, {c_down, c_stride}, t, t_cols, q, t_cols, words(p), false}, ahead);
   }
 
   // Floats enough for any one of X, dY, T and U, in any arrangement.
@@ -49,7 +50,7 @@ struct KronStack {
 
   Dtype factor_dtype;
   std::vector<KronTerm> terms;
-  int64_t count, p, q, m, n, t_cols, u_cols, c_stride;
+  int64_t count, p, q, m, n, t_cols, u_cols, c_stride, x_step;
   Word* c_down;
 };
 
@@ -61,28 +62,34 @@ class KronForward {
     rows_ = scratch.floats(stack.count * row_size_);
     t_ = scratch.floats(stack.q * stack.t_cols);
     spare_ = scratch.floats(stack.spare_size());
+    out_step_ = ahead_step(stack.m * stack.n * sizeof(T), stack.m, stack.n, stack.count * words(stack.q));
   }
 
-  // x and y point at the piece's first token.
-  void run(const Piece& piece, const T* x, float* y) const {
+  // x, y (the sums) and out (where they end up) point at the piece's first token.
+  void run(const Piece& piece, const T* x, float* y, const T* out, bool accumulate) const {
     const KronStack<T>& s = stack_;
-    if (!s.any_known(piece.sample)) return;
+    const int64_t d_in = s.p * s.q, d_out = s.m * s.n;
+    if (!s.any_known(piece.sample)) {
+      if (!accumulate) std::memset(y, 0, piece.count * d_out * sizeof(float));
+      return;
+    }
     for (int64_t k = 0; k < s.count; ++k) {
       Word* row = rows_ + k * row_size_;
       if (s.terms[k].ids[piece.sample] < 0) std::fill_n(row, row_size_, 0.0f);
       s.with_row(k, piece.sample, [&](auto d) { copy_down(d, row, padded(s.n), s.terms[k].scale); });
     }
-    for (int64_t i = 0; i < piece.count; ++i, x += s.p * s.q, y += s.m * s.n) {
-      s.first_product(x, spare_, t_);
+    for (int64_t i = 0; i < piece.count; ++i, x += d_in, y += d_out) {
+      s.first_product(x, spare_, t_, ahead_of(x, d_in, s.x_step));
       const Words t = view_down(dense<float>(t_, s.q, s.t_cols), spare_);
       multiply({{t.data, 1, t.stride, round_up(s.m, kPerWord)}, {rows_, padded(s.n), row_size_},
-                y, s.n, s.m, s.n, words(s.q), true, s.count});
+                y, s.n, s.m, s.n, words(s.q), accumulate, s.count},
+               ahead_of(out, (i + 1) * d_out, out_step_));
     }
   }
 
  private:
   const KronStack<T>& stack_;
-  int64_t row_size_;
+  int64_t row_size_, out_step_;
   float *rows_, *t_, *spare_;
 };
 
@@ -121,33 +128,42 @@ class KronBackward {
     left_spare_ = scratch.zeros(s.spare_size());
     right_spare_ = scratch.zeros(s.spare_size());
     block_dc_ = sums.dc ? scratch.zeros(sums.dc_size) : nullptr;
+    dy_step_ = ahead_step(s.m * s.n * sizeof(T), s.m, s.u_cols, words(s.n));
+    x_step_ = ahead_step(s.p * s.q * sizeof(T), s.p, s.q, s.count * words(s.m));
+    out_step_ = ahead_step(s.p * s.q * sizeof(T), s.m * s.count, s.p, words(s.q));
   }
 
-  // x, dy and dx point at the piece's first token. dx may be null.
-  void run(const Piece& piece, int64_t index, const T* x, const T* dy, float* dx) const {
+  // x, dy, dx (the sums) and out (where they end up) point at the piece's first token. The last two may be null.
+  void run(const Piece& piece, int64_t index, const T* x, const T* dy, float* dx, const T* out, bool accumulate) const {
     const KronStack<T>& s = stack_;
-    if (!s.any_known(piece.sample)) return;
-    const int64_t q_words = words(s.q), m_words = words(s.m), d_in = s.p * s.q;
+    const int64_t q_words = words(s.q), m_words = words(s.m), d_in = s.p * s.q, d_out = s.m * s.n;
+    if (!s.any_known(piece.sample)) {
+      if (dx && !accumulate) std::memset(dx, 0, piece.count * d_in * sizeof(float));
+      return;
+    }
     if (dx || block_dc_) gather_transposed(piece.sample);
 
-    for (int64_t i = 0; i < piece.count; ++i, x += d_in, dy += s.m * s.n) {
+    for (int64_t i = 0; i < piece.count; ++i, x += d_in, dy += d_out) {
       if (dx || block_dc_) {  // U = dY Dᵀ
         const Words left = view_along(dense(dy, s.m, s.n), left_spare_);
-        multiply({{left.data, left.stride, 1}, {rows_, rows_stride_}, middle_, s.u_cols, s.m, s.u_cols, words(s.n), false});
+        multiply({{left.data, left.stride, 1}, {rows_, rows_stride_}, middle_, s.u_cols, s.m, s.u_cols, words(s.n), false},
+                 ahead_of(dy, d_out, dy_step_));
       }
       if (dx) {  // dX += C U
         const Words u = view_down(dense<float>(middle_, s.m, s.u_cols), right_spare_);
         multiply({{c_along_, c_stride_, 1, s.p * c_stride_}, {u.data, u.stride, q_words * kPerWord},
-                  dx + i * d_in, s.q, s.p, s.q, m_words, true, s.count});
+                  dx + i * d_in, s.q, s.p, s.q, m_words, accumulate, s.count},
+                 ahead_of(x, d_in, x_step_));
       }
       if (block_dc_) {  // dCᵀ += U Xᵀ
         const Words u = view_along(dense<float>(middle_, 1, s.m * s.u_cols), left_spare_);
         copy_transposed(dense(x, s.p, s.q), right_spare_, padded(s.p));
         multiply({{u.data, q_words, 1}, {right_spare_, padded(s.p)},
-                  block_dc_, padded(s.p), s.m * s.count, padded(s.p), q_words, true});
+                  block_dc_, padded(s.p), s.m * s.count, padded(s.p), q_words, true},
+                 out ? ahead_of(out, (i + 1) * d_in, out_step_) : ahead_of(x, d_in, out_step_));
       }
       if (sums_.dd) {  // dD += T dY
-        s.first_product(x, left_spare_, middle_);
+        s.first_product(x, left_spare_, middle_, {});
         const Words t = view_along(dense<float>(middle_, 1, s.q * s.t_cols), left_spare_);
         const Words right = view_down(dense(dy, s.m, s.n), right_spare_, s.n % kLanes == 0);
         multiply({{t.data, m_words, 1}, {right.data, right.stride},
@@ -178,7 +194,7 @@ class KronBackward {
   const KronStack<T>& stack_;
   const KronSums<T>& sums_;
   int worker_;
-  int64_t rows_stride_, c_stride_;
+  int64_t rows_stride_, c_stride_, dy_step_, x_step_, out_step_;
   float *c_along_, *rows_, *middle_, *left_spare_, *right_spare_, *block_dc_;
 };
 

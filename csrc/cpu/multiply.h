@@ -23,6 +23,13 @@ struct Right {
   int64_t panel = kPanel;  // words between panels; the default is a plain row-major matrix
 };
 
+// Memory that a later step will need, which a product fetches into the L2 cache a little at a time as it goes. The
+// hardware's prefetcher only runs ahead of loads, so it rests while a product works on what is already in the cache.
+struct Ahead {
+  uintptr_t address = 0;
+  int64_t step = 0;  // bytes for each word of each tile's sum
+};
+
 // out[i, j] (+)= Σ over groups and `depth` words of left[i, ·] · right[·, j]
 struct Product {
   Left left;
@@ -34,6 +41,19 @@ struct Product {
   int64_t groups = 1;
 };
 
+// The step that spreads `bytes` over a product of these sizes.
+inline int64_t ahead_step(int64_t bytes, int64_t rows, int64_t cols, int64_t depth) {
+  const int vectors = std::min<int64_t>(kPanelVectors, ceil_div(cols, kLanes));
+  const int64_t steps = ceil_div(rows, tile_rows(vectors)) * ceil_div(cols, kPanel) * depth;
+  return std::min<int64_t>(64, ceil_div(bytes, steps));
+}
+
+// The address need not be valid: a prefetch never faults.
+template <class T>
+M2A_INLINE Ahead ahead_of(const T* data, int64_t elements, int64_t step) {
+  return {reinterpret_cast<uintptr_t>(data) + elements * sizeof(T), step};
+}
+
 // Stops the compiler from working out all of a tile's addresses ahead of the loop, and spilling them.
 template <class T>
 M2A_INLINE T* opaque(T* pointer) {
@@ -42,7 +62,8 @@ M2A_INLINE T* opaque(T* pointer) {
 }
 
 template <int kRows, int kVectors>
-M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Word* right, float* out, int64_t cols) {
+M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Word* right, float* out, int64_t cols,
+                              Ahead& ahead) {
   Vec sums[kRows][kVectors];
   M2A_UNROLL for (int i = 0; i < kRows; ++i) {
     M2A_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{};
@@ -61,6 +82,8 @@ M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Wo
         const Vec word = broadcast(a + i * left_row);
         M2A_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = multiply_add(word, row[j], sums[i][j]);
       }
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+      ahead.address += ahead.step;
       a += left_step;
       b += right_step;
     } while (--remaining);
@@ -85,30 +108,33 @@ M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Wo
 }
 
 template <int kVectors, int kRows = tile_rows(kVectors)>
-__attribute__((noinline)) void multiply_panel(const Product& product, int64_t row, const Word* right, float* out,
-                                              int64_t cols) {
+__attribute__((noinline)) uintptr_t multiply_panel(const Product& product, int64_t row, const Word* right, float* out,
+                                                   int64_t cols, Ahead ahead) {
   for (; row + kRows <= product.rows; row += kRows) {
     multiply_tile<kRows, kVectors>(product, product.left.data + row * product.left.row, right,
-                                   out + row * product.out_stride, cols);
+                                   out + row * product.out_stride, cols, ahead);
   }
   if constexpr (kRows > 1) {
-    if (row < product.rows) multiply_panel<kVectors, (kRows > 4 ? 4 : kRows / 2)>(product, row, right, out, cols);
+    constexpr int kFewer = kRows > 4 ? 4 : kRows / 2;
+    if (row < product.rows) return multiply_panel<kVectors, kFewer>(product, row, right, out, cols, ahead);
   }
+  return ahead.address;
 }
 
-inline void multiply(const Product& product) {
+inline void multiply(const Product& product, Ahead ahead = {}) {
+  if (!ahead.step) ahead.address = reinterpret_cast<uintptr_t>(&product);
   const Word* right = product.right.data;
   for (int64_t col = 0; col < product.cols; col += kPanel, right += product.right.panel) {
     const int64_t cols = std::min<int64_t>(kPanel, product.cols - col);
     float* out = product.out + col;
     if (cols <= kLanes) {
-      multiply_panel<1>(product, 0, right, out, cols);
+      ahead.address = multiply_panel<1>(product, 0, right, out, cols, ahead);
     } else if (cols <= 2 * kLanes) {
-      multiply_panel<2>(product, 0, right, out, cols);
+      ahead.address = multiply_panel<2>(product, 0, right, out, cols, ahead);
     } else if (cols <= 3 * kLanes) {
-      multiply_panel<std::min(3, kPanelVectors)>(product, 0, right, out, cols);
+      ahead.address = multiply_panel<std::min(3, kPanelVectors)>(product, 0, right, out, cols, ahead);
     } else {
-      multiply_panel<kPanelVectors>(product, 0, right, out, cols);
+      ahead.address = multiply_panel<kPanelVectors>(product, 0, right, out, cols, ahead);
     }
   }
 }

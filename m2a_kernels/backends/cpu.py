@@ -29,8 +29,9 @@ _ops = torch.ops.m2a_cpu
 # Those that this machine has, the best last.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_bf16")[: _ops.best_level() + 1]
 _NONE = torch.empty(0, device="cpu")
-# Below this many tokens, copying the weight into panels costs more than our product saves.
-_INSIDE_TOKENS = 8
+# For one token the library has a matrix-vector product that needs no copy of the weight. On an AMD EPYC, ours was
+# the faster from two tokens on, at widths 768 and 4096.
+_INSIDE_TOKENS = 2
 
 
 def _level_of(name: str) -> int:

@@ -1,6 +1,7 @@
 """The one conformance suite, on every backend that this machine can run."""
 
 import pytest
+import support.quick_interpreter  # noqa: F401
 import torch
 
 from m2a_kernels.backends import cpu
