@@ -30,7 +30,7 @@ def relative(values: Results, name: str, to: str = "m2a") -> str:
 
 
 def ms(time: Results) -> str:
-    return f"{time['ms']:.3g} ±{time['noise']:.0%}"
+    return f"{float(format(time['ms'], '.3g')):,g} ±{time['noise']:.0%}"
 
 
 def megabytes(count: int) -> str:
@@ -63,7 +63,7 @@ def step_rows(results: Results) -> Iterator[list[str]]:
     for name, case in results.get("step", {}).items():
         times, peaks = case["times"], case["peak_bytes"]
         others = [relative(times, rival) for rival in ("peft", "peft, an adapter each", "reference", "dense")]
-        yield [name, ms(times["m2a"]), *others, megabytes(peaks["m2a"]), relative(peaks, "peft")]
+        yield [name, ms(times["m2a"]), *others, megabytes(peaks["m2a"]), megabytes(peaks["peft"])]
 
 
 def growth_rows(results: Results) -> Iterator[list[str]]:
@@ -120,7 +120,7 @@ def tables(results: Results) -> str:
                 "Reference backend",
                 "Dense",
                 "Peak, MB",
-                "PEFT's peak",
+                "PEFT's, MB",
             ],
             step_rows(results),
         ),

@@ -26,7 +26,7 @@ def project(call: Call, backend: str) -> list[Tensor]:
     if _is_traced(tensors):
         return forward_op(*arguments)[:-1]
     if training:
-        return list(_Eager.apply(call, arguments[1:-1], *tensors))
+        return list(_Eager.apply(call, arguments[1:-1], *tensors)[:-1])
     return _forward(call, backend, False)[:-1]
 
 
@@ -175,8 +175,15 @@ def _weight_slots(counts: list[int]) -> list[int]:
 
 def _save(ctx: Any, tensors: Sequence[Tensor], settings: Sequence[Any], output: list[Tensor]) -> None:
     ctx.present, ctx.counts, *ctx.settings = settings
-    slots = _spread(tensors, ctx.present)
-    for weight in _weight_slots(ctx.counts):
+    slots, weights = _spread(tensors, ctx.present), _weight_slots(ctx.counts)
+    # A frozen key in a model's first layer needs no gradient, and attention then saves less.
+    constant = [
+        y
+        for y, start, end in zip(output[:-1], weights, [*weights[1:], len(slots)], strict=True)
+        if not any(slot is not None and slot.requires_grad for slot in (slots[0], *slots[start:end]))
+    ]
+    ctx.mark_non_differentiable(*constant, output[-1])
+    for weight in weights:
         slots[weight + 1] = slots[weight + 2] = None  # A base is as large as y, and the gradient needs neither.
     ctx.widths = [y.shape[1] for y in output[:-1]]
     ctx.save_for_backward(output[-1], *slots)
@@ -230,7 +237,7 @@ class _Eager(torch.autograd.Function):
     def forward(ctx: Any, call: Call, settings: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
         output = _forward(call, settings[-2], True)
         _save(ctx, tensors, settings, output)
-        return tuple(output[:-1])
+        return tuple(output)
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -239,7 +246,6 @@ class _Eager(torch.autograd.Function):
 
 def _op_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     _save(ctx, inputs[0], inputs[1:-1], output)
-    ctx.mark_non_differentiable(output[-1])
 
 
 def _op_gradient(ctx: Any, output_grads: list[Tensor | None]) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from m2a.bench.memory import saved_bytes
 from m2a.bench.rivals import plain_lora
-from m2a_kernels import Kron, LoRA, m2a_adapters, m2a_linear, ops
+from m2a_kernels import Kron, LoRA, Projection, m2a_adapters, m2a_linear, m2a_projections, ops
 from m2a_kernels.conformance import Target
 from m2a_kernels.conformance.cases import CASES, WIDE_CASES
 from m2a_kernels.conformance.problem import differentiate, make_problem, project, solve
@@ -117,6 +117,15 @@ def test_an_output_may_go_unused_or_be_changed_in_place():
         project(problem, Target(backend, CPU.device, torch.float32))[1].relu_().sum().backward()
         grads.append(problem.x.grad)
     torch.testing.assert_close(*grads)
+
+
+def test_a_frozen_projection_of_a_frozen_input_needs_no_gradient():
+    x, weight, a, b, *_ = arguments(2, 3, 4)
+    projections = [Projection(weight.detach(), lora=[LoRA(a, b)]), Projection(weight.detach())]
+    query, key = m2a_projections(x.detach(), projections, backend="cpu")
+    assert query.requires_grad and not key.requires_grad
+    (query * key).sum().backward()
+    torch.testing.assert_close(b.grad, key.flatten(0, 1).T @ (x @ a.T).flatten(0, 1))
 
 
 def test_a_second_derivative_is_refused_rather_than_wrong():
