@@ -37,7 +37,8 @@ void lora_backward(const LoraFactors<T>& lora, LoraBlock<T>& selected, float* dx
                    int worker) {
   const AdapterParams& params = lora.params;
   const int64_t rank = lora.term.rank, d_in = params.d_in, d_out = params.d_out;
-  const Words hidden = db.grad ? view_down(selected.rows(lora.term.hidden, rank, false), selected.thin_spare, false) : Words{};
+  const Words hidden =
+      db.grad ? view_down(selected.rows(lora.term.hidden, rank, false), selected.thin_spare, false) : Words{};
   const Matrix<T> dy = selected.rows(params.dy, d_out, false);
   const int64_t depth = words(dy.rows);
 
@@ -47,8 +48,14 @@ void lora_backward(const LoraFactors<T>& lora, LoraBlock<T>& selected, float* dx
     for (int64_t col = 0; col < d_out; col += kPanel) {
       const int64_t cols = std::min<int64_t>(kPanel, d_out - col);
       copy_down(dy.part(0, dy.rows, col, cols), selected.panel, kPanel);
-      multiply({{selected.panel, 1, kPanel}, {hidden.data, hidden.stride}, db.of(worker) + col * rank, rank,
-                cols, rank, depth, accumulate});
+      multiply({{selected.panel, 1, kPanel},
+                {hidden.data, hidden.stride},
+                db.of(worker) + col * rank,
+                rank,
+                cols,
+                rank,
+                depth,
+                accumulate});
     }
   }
   if (!lora.shrinks) return;
@@ -61,8 +68,14 @@ void lora_backward(const LoraFactors<T>& lora, LoraBlock<T>& selected, float* dx
     for (int64_t col = 0; col < d_in; col += kPanel) {
       const int64_t cols = std::min<int64_t>(kPanel, d_in - col);
       copy_down(x.part(0, x.rows, col, cols), selected.panel, kPanel);
-      multiply({{left.data, 1, left.stride}, {selected.panel, kPanel}, da.of(worker) + col, d_in,
-                rank, cols, depth, accumulate});
+      multiply({{left.data, 1, left.stride},
+                {selected.panel, kPanel},
+                da.of(worker) + col,
+                d_in,
+                rank,
+                cols,
+                depth,
+                accumulate});
     }
   }
 }
@@ -105,7 +118,8 @@ void backward(const AdapterParams& params) {
         kron.end_block();
       }
       for (size_t i = 0; i < factors.lora.size(); ++i) {
-        if (selected.select(params.lora[i], block) > 0) lora_backward(factors.lora[i], selected, dx, da[i], db[i], worker);
+        if (selected.select(params.lora[i], block) > 0)
+          lora_backward(factors.lora[i], selected, dx, da[i], db[i], worker);
       }
       sums.close(block);
     }
@@ -117,7 +131,8 @@ void backward(const AdapterParams& params) {
       db[i].template write<T>(params.factor_dtype, worker);
     }
     for (size_t i = 0; i < factors.kron.size(); ++i) {
-      for (int64_t k = 0; k < factors.kron[i].count; ++k) write_kron_grads(factors.kron[i], kron_sums[i], k, blocks, worker);
+      for (int64_t k = 0; k < factors.kron[i].count; ++k)
+        write_kron_grads(factors.kron[i], kron_sums[i], k, blocks, worker);
     }
   });
 }

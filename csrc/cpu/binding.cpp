@@ -1,4 +1,5 @@
-// The operators m2a_cpu::*, on PyTorch's stable ABI. Their only caller is m2a_kernels/backends/cpu.py, and they trust it.
+// The operators m2a_cpu::*, on PyTorch's stable ABI. Their only caller is m2a_kernels/backends/cpu.py, and they trust
+// it.
 
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
@@ -66,8 +67,9 @@ const void* input(const std::optional<Tensor>& tensor) { return tensor ? input(*
 
 void gemm(Tensor out, Tensor a, Tensor b, std::optional<Tensor> bias, bool accumulate, int64_t level) {
   const bool transposed = b.stride(1) != 1;
-  const GemmParams params{dtype_of(a),  a.size(0),  b.size(1),   a.size(1),   input(a),  input(b),
-                          b.stride(transposed ? 1 : 0), transposed, input(bias), output(out), accumulate};
+  const GemmParams params{
+      dtype_of(a), a.size(0),   b.size(1),   a.size(1), input(a), input(b), b.stride(transposed ? 1 : 0),
+      transposed,  input(bias), output(out), accumulate};
   kernels(level, params.dtype).gemm(params);
 }
 

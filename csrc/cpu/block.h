@@ -49,7 +49,9 @@ class BlockSums {
     if (i < count) store(out + i, load(sums + i, count - i) + load(addend + i, count - i), count - i);
   }
 
-  const T* output(int64_t token) const { return params_.out ? static_cast<const T*>(params_.out) + token * cols_ : nullptr; }
+  const T* output(int64_t token) const {
+    return params_.out ? static_cast<const T*>(params_.out) + token * cols_ : nullptr;
+  }
 
  private:
   float* sums_of(int64_t block) const {

@@ -3,8 +3,17 @@
 constexpr int64_t kGemmRows = 48;     // a multiple of every tile's rows
 constexpr int64_t kGemmDepth = 1024;  // words of the sum in one go
 
+// Adds the bias and what was there, and stores `count` elements at out[row, col].
 template <class T>
-void gemm_strip(const GemmParams& params, int64_t first_row, int64_t end_row, int64_t first_col, int64_t cols) {
+M2A_INLINE void finish(const GemmParams& params, Vec value, int64_t row, int64_t col, int64_t count) {
+  T* out = static_cast<T*>(params.out) + row * params.cols + col;
+  if (params.bias) value += load(static_cast<const T*>(params.bias) + col, count);
+  if (params.accumulate) value += load(out, count);
+  store(out, value, count);
+}
+
+template <class T>
+void gemm_strip(const GemmParams params, int64_t first_row, int64_t end_row, int64_t first_col, int64_t cols) {
   const int64_t depth = params.depth, part_depth = round_up(ceil_div(depth, ceil_div(words(depth), kGemmDepth)), 32);
   Scratch scratch;
   const Panels strip(scratch, depth, cols);
@@ -18,7 +27,6 @@ void gemm_strip(const GemmParams& params, int64_t first_row, int64_t end_row, in
   Word* spare = scratch.floats(kGemmRows * padded(part_depth));
   const int64_t sums_stride = padded(cols);
   float* sums = scratch.floats(kGemmRows * sums_stride);
-  const T* bias = params.bias ? static_cast<const T*>(params.bias) + first_col : nullptr;
   const int64_t step = ahead_step(kGemmRows * depth * sizeof(T), kGemmRows, cols, words(depth));
 
   for (int64_t row = first_row; row < end_row; row += kGemmRows) {
@@ -27,18 +35,40 @@ void gemm_strip(const GemmParams& params, int64_t first_row, int64_t end_row, in
       const int64_t part = std::min(part_depth, depth - done);
       const Words left = view_along(a.part(row, rows, done, part), spare);
       const Ahead next = ahead_of(a.row(row), kGemmRows * (depth + done), step);
-      multiply({{left.data, left.stride, 1}, strip.right(words(done)), sums, sums_stride, rows, cols, words(part), done > 0},
-               next);
+      multiply(
+          {{left.data, left.stride, 1}, strip.right(words(done)), sums, sums_stride, rows, cols, words(part), done > 0},
+          next);
     }
     for (int64_t i = 0; i < rows; ++i) {
-      T* out = static_cast<T*>(params.out) + (row + i) * params.cols + first_col;
       for (int64_t j = 0; j < cols; j += kLanes) {
-        Vec value = load(sums + i * sums_stride + j, cols - j);
-        if (bias) value += load(bias + j, cols - j);
-        if (params.accumulate) value += load(out + j, cols - j);
-        store(out + j, value, cols - j);
+        finish<T>(params, load(sums + i * sums_stride + j, cols - j), row + i, first_col + j, cols - j);
       }
     }
+  }
+}
+
+// One token reads each weight once, so a copy would only double the traffic: take dot products with the rows as stored.
+template <class T>
+void dot_rows(const GemmParams& params, int64_t first, int64_t end) {
+  constexpr int kCount = std::min(8, kLanes);
+  const T* a = static_cast<const T*>(params.a);
+  const T* b = static_cast<const T*>(params.b);
+  for (int64_t col = first; col < end; col += kLanes) {
+    Vec sums[kLanes];
+    for (int group = 0; group < kLanes; group += kCount) {
+      Vec partial[kCount] = {};
+      const T* rows[kCount];
+  M2A_UNROLL for (int i = 0; i < kCount; ++i) rows[i] = b + std::min(col + group + i, end - 1) * params.b_stride;
+      for (int64_t k = 0; k < params.depth; k += kLanes) {
+        const Vec token = load(a + k, params.depth - k);
+        M2A_UNROLL for (int i = 0; i < kCount; ++i) partial[i] += token * load(rows[i] + k, params.depth - k);
+      }
+      M2A_UNROLL for (int i = 0; i < kCount; ++i) sums[group + i] = partial[i];
+    }
+    transpose(sums);
+    Vec value = {};
+    M2A_UNROLL for (int i = 0; i < kLanes; ++i) value += sums[i];
+    finish<T>(params, value, 0, col, end - col);
   }
 }
 
@@ -47,6 +77,12 @@ void gemm(const GemmParams& params) {
   const int64_t panels = ceil_div(params.cols, kPanel), chunks = ceil_div(params.rows, kGemmRows);
   // Copying the weight costs about as much as multiplying it by eight more rows.
   const int workers = workers_for((params.rows + 8) * params.cols * params.depth);
+  if (params.rows == 1 && params.b_transposed) {
+    const int64_t share = padded(ceil_div(params.cols, workers));
+    return run_workers(workers, [&](int worker) {
+      dot_rows<T>(params, worker * share, std::min(params.cols, (worker + 1) * share));
+    });
+  }
   const int64_t panel_bytes = words(params.depth) * kPanel * sizeof(Word);
   const int64_t strip_panels = std::max<int64_t>(l2_cache_bytes() * 5 / 8 / panel_bytes, 128 / kPanel);
 

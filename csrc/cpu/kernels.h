@@ -19,7 +19,7 @@ namespace {
 #if M2A_PAIRS
 #define M2A_BY_DTYPE(kernel) kernel<Bfloat16>(params)
 #else
-#define M2A_BY_DTYPE(kernel)                                    \
+#define M2A_BY_DTYPE(kernel)                                     \
   (params.dtype == Dtype::kFloat      ? kernel<float>(params)    \
    : params.dtype == Dtype::kBfloat16 ? kernel<Bfloat16>(params) \
                                       : kernel<Half>(params))

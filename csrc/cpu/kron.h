@@ -18,9 +18,8 @@ struct KronStack {
     c_stride = padded(t_cols) + kLanes;
     c_down = scratch.zeros(words(p) * c_stride);
     for (int64_t k = 0; k < count; ++k) {
-      with_factor<T>(factor_dtype, terms[k].c, [&](auto* c) {
-        copy_down(dense(c, p, m), c_down + k * round_up(m, kPerWord), c_stride);
-      });
+      with_factor<T>(factor_dtype, terms[k].c,
+                     [&](auto* c) { copy_down(dense(c, p, m), c_down + k * round_up(m, kPerWord), c_stride); });
     }
   }
 
@@ -81,8 +80,15 @@ class KronForward {
     for (int64_t i = 0; i < piece.count; ++i, x += d_in, y += d_out) {
       s.first_product(x, spare_, t_, ahead_of(x, d_in, s.x_step));
       const Words t = view_down(dense<float>(t_, s.q, s.t_cols), spare_);
-      multiply({{t.data, 1, t.stride, round_up(s.m, kPerWord)}, {rows_, padded(s.n), row_size_},
-                y, s.n, s.m, s.n, words(s.q), accumulate, s.count},
+      multiply({{t.data, 1, t.stride, round_up(s.m, kPerWord)},
+                {rows_, padded(s.n), row_size_},
+                y,
+                s.n,
+                s.m,
+                s.n,
+                words(s.q),
+                accumulate,
+                s.count},
                ahead_of(out, (i + 1) * d_out, out_step_));
     }
   }
@@ -118,9 +124,8 @@ class KronBackward {
     c_stride_ = padded(words(s.m));
     c_along_ = scratch.floats(s.count * s.p * c_stride_);
     for (int64_t k = 0; k < s.count; ++k) {
-      with_factor<T>(s.factor_dtype, s.terms[k].c, [&](auto* c) {
-        copy_along(dense(c, s.p, s.m), c_along_ + k * s.p * c_stride_, c_stride_);
-      });
+      with_factor<T>(s.factor_dtype, s.terms[k].c,
+                     [&](auto* c) { copy_along(dense(c, s.p, s.m), c_along_ + k * s.p * c_stride_, c_stride_); });
     }
     rows_ = scratch.floats(words(s.n) * rows_stride_);
     // T and U take turns in one buffer. It and the spares are read past a row's end, so they hold no stray denormals.
@@ -146,28 +151,48 @@ class KronBackward {
     for (int64_t i = 0; i < piece.count; ++i, x += d_in, dy += d_out) {
       if (dx || block_dc_) {  // U = dY Dᵀ
         const Words left = view_along(dense(dy, s.m, s.n), left_spare_);
-        multiply({{left.data, left.stride, 1}, {rows_, rows_stride_}, middle_, s.u_cols, s.m, s.u_cols, words(s.n), false},
-                 ahead_of(dy, d_out, dy_step_));
+        multiply(
+            {{left.data, left.stride, 1}, {rows_, rows_stride_}, middle_, s.u_cols, s.m, s.u_cols, words(s.n), false},
+            ahead_of(dy, d_out, dy_step_));
       }
       if (dx) {  // dX += C U
         const Words u = view_down(dense<float>(middle_, s.m, s.u_cols), right_spare_);
-        multiply({{c_along_, c_stride_, 1, s.p * c_stride_}, {u.data, u.stride, q_words * kPerWord},
-                  dx + i * d_in, s.q, s.p, s.q, m_words, accumulate, s.count},
+        multiply({{c_along_, c_stride_, 1, s.p * c_stride_},
+                  {u.data, u.stride, q_words * kPerWord},
+                  dx + i * d_in,
+                  s.q,
+                  s.p,
+                  s.q,
+                  m_words,
+                  accumulate,
+                  s.count},
                  ahead_of(x, d_in, x_step_));
       }
       if (block_dc_) {  // dCᵀ += U Xᵀ
         const Words u = view_along(dense<float>(middle_, 1, s.m * s.u_cols), left_spare_);
         copy_transposed(dense(x, s.p, s.q), right_spare_, padded(s.p));
-        multiply({{u.data, q_words, 1}, {right_spare_, padded(s.p)},
-                  block_dc_, padded(s.p), s.m * s.count, padded(s.p), q_words, true},
+        multiply({{u.data, q_words, 1},
+                  {right_spare_, padded(s.p)},
+                  block_dc_,
+                  padded(s.p),
+                  s.m * s.count,
+                  padded(s.p),
+                  q_words,
+                  true},
                  out ? ahead_of(out, (i + 1) * d_in, out_step_) : ahead_of(x, d_in, out_step_));
       }
       if (sums_.dd) {  // dD += T dY
         s.first_product(x, left_spare_, middle_, {});
         const Words t = view_along(dense<float>(middle_, 1, s.q * s.t_cols), left_spare_);
         const Words right = view_down(dense(dy, s.m, s.n), right_spare_, s.n % kLanes == 0);
-        multiply({{t.data, m_words, 1}, {right.data, right.stride},
-                  sums_.dd + index * sums_.dd_size, padded(s.n), s.q * s.count, padded(s.n), m_words, i > 0});
+        multiply({{t.data, m_words, 1},
+                  {right.data, right.stride},
+                  sums_.dd + index * sums_.dd_size,
+                  padded(s.n),
+                  s.q * s.count,
+                  padded(s.n),
+                  m_words,
+                  i > 0});
       }
     }
   }

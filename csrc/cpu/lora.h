@@ -64,7 +64,8 @@ class LoraBlock {
       const T* row = from + tokens_[i] * cols;
       if (dropout) {
         const RowMask mask(*term_, tokens_[i]);
-        for (int64_t j = 0; j < cols; j += kLanes) store(to + i * cols + j, mask.apply(load(row + j, cols - j), j), cols - j);
+        for (int64_t j = 0; j < cols; j += kLanes)
+          store(to + i * cols + j, mask.apply(load(row + j, cols - j), j), cols - j);
       } else {
         std::memcpy(to + i * cols, row, cols * sizeof(T));
       }
@@ -105,7 +106,8 @@ class LoraBlock {
   void save(int64_t block) {
     const int64_t rank = term_->rank;
     T* hidden = static_cast<T*>(term_->hidden);
-    if (count_ < blocks_.length(block)) std::memset(hidden + start_ * rank, 0, blocks_.length(block) * rank * sizeof(T));
+    if (count_ < blocks_.length(block))
+      std::memset(hidden + start_ * rank, 0, blocks_.length(block) * rank * sizeof(T));
     for (int64_t i = 0; i < count_; ++i) convert(hidden + tokens_[i] * rank, thin + i * padded(rank), rank);
   }
 

@@ -71,7 +71,8 @@ M2A_INLINE Vec words_down(const T* from, int64_t stride, bool paired, int64_t co
   }
   const Vec below = paired ? load(from + stride, count) * scale : Vec{};
   const Bits interleave = lane_numbers() * 0x10001 + (kLanes << 16);
-  return (Vec)_mm512_permutexvar_epi16((__m512i)interleave, (__m512i)_mm512_cvtne2ps_pbh(below, load(from, count) * scale));
+  return (Vec)_mm512_permutexvar_epi16((__m512i)interleave,
+                                       (__m512i)_mm512_cvtne2ps_pbh(below, load(from, count) * scale));
 #else
   return load(from, count) * scale;
 #endif
@@ -103,7 +104,7 @@ M2A_INLINE void copy_transposed(Matrix<T> from, Word* to, int64_t stride, float 
   for (int64_t row = 0; row < from.rows; row += kLanes) {
     for (int64_t col = 0; col < from.cols; col += kLanes * kPerWord) {
       Vec square[kLanes];
-      M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
+  M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
         square[i] = row + i < from.rows ? words_along(from.row(row + i) + col, from.cols - col, scale) : Vec{};
       }
       transpose(square);

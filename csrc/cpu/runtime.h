@@ -21,7 +21,8 @@
 
 #define M2A_PRAGMA(text) _Pragma(#text)
 #if defined(__clang__)
-#define M2A_BEGIN_TARGET(features) M2A_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define M2A_BEGIN_TARGET(features) \
+  M2A_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define M2A_END_TARGET M2A_PRAGMA(clang attribute pop)
 #else
 #define M2A_BEGIN_TARGET(features) M2A_PRAGMA(GCC push_options) M2A_PRAGMA(GCC target(features))

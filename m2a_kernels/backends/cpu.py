@@ -29,9 +29,6 @@ _ops = torch.ops.m2a_cpu
 # Those that this machine has, the best last.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_bf16")[: _ops.best_level() + 1]
 _NONE = torch.empty(0, device="cpu")
-# For one token the library has a matrix-vector product that needs no copy of the weight. On an AMD EPYC, ours was
-# the faster from two tokens on, at widths 768 and 4096.
-_INSIDE_TOKENS = 2
 
 
 def _level_of(name: str) -> int:
@@ -96,11 +93,9 @@ def backward(
 def _is_inside(call: Call) -> bool:
     if call.schedule != "auto":
         return call.schedule == "inside"
-    if call.x.dtype == torch.float16:  # PyTorch has no fast fp16 product on most CPUs.
-        return _level > 0
     if call.x.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():  # The library's matrix units win.
         return False
-    return _level > 0 and call.x.shape[0] >= _INSIDE_TOKENS
+    return _level > 0
 
 
 def _product(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, accumulate: bool, inside: bool) -> None:

@@ -65,6 +65,15 @@ def test_lora_is_merged_only_with_many_tokens_and_no_dropout(monkeypatch, case, 
     assert calls == [True] * products
 
 
+@pytest.mark.parametrize("name", cpu.INSTRUCTION_SETS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("source", ["weight", "transposed"])
+def test_a_single_token(threads, name, dtype, source):
+    output = Output(323, (16,), ((19, 11, 17, 19),), source)
+    with cpu.using(name):
+        check_case(Case(209, (output, output), (1,), ids=(0,)), Target("cpu", CPU, dtype, "inside"))
+
+
 def test_python_threads_do_not_share_scratch_memory():
     problems = [make_problem(CASES["long_segments"], FP32, seed=seed) for seed in range(4)]
     expected = [project(problem, FP32)[0] for problem in problems]
