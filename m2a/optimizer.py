@@ -17,8 +17,9 @@ from m2a.model import M2AModel
 from m2a.tables import IdTable, check_fits
 from m2a_kernels.row_adam import row_adam_step
 
-# Rates that trained all-MiniLM-L6-v2 well on film reviews. A row is seen rarely, so it needs larger steps.
-TABLE_LR = {"table": 8e-3, "projected": 1e-1}
+# Chosen on dev data (docs/accuracy.md). A row is seen rarely, so it needs larger steps; at three times these rates,
+# rows overfit in a second epoch.
+TABLE_LR = {"table": 3e-3, "projected": 3e-2}
 BIAS_LR = 5e-2
 
 _live: "weakref.WeakSet[M2AOptimizer]" = weakref.WeakSet()
@@ -46,7 +47,7 @@ def create_optimizer(
 
     Args:
         model: an M2AModel, or a module around one, such as DDP's
-        table_lr: for the fine modules' rows: 8e-3 with `table` storage and 1e-1 with `projected`, unless given
+        table_lr: for the fine modules' rows: 3e-3 with `table` storage and 3e-2 with `projected`, unless given
         bias_lr: for the logit biases: 5e-2, unless given
         weight_decay: AdamW's, on shared matrices
         table_decay, shrinkage: each step multiplies a touched row by 1 − its lr·(table_decay + shrinkage/n)

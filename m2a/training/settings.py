@@ -7,8 +7,6 @@ from typing import Any
 from m2a.training.recipe import M2ARecipe
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-# Lower than `create_optimizer`'s own rates, at which the rows overfit in a second epoch.
-TABLE_LR = {"table": 3e-3, "projected": 3e-2}
 
 
 @dataclass(frozen=True)

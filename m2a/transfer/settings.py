@@ -26,7 +26,12 @@ TRAINING = (
     *("evals_per_epoch", "patience", "best_by"),
 )
 DEFAULTS = Settings(
-    epochs=3, batch_size=16, evals_per_epoch=1, storage="table", logit_bias=False, recipe=M2ARecipe(patience=3)
+    epochs=3,
+    batch_size=16,
+    evals_per_epoch=1,
+    storage="table",
+    logit_bias=False,
+    recipe=M2ARecipe(patience=3, table_lr=8e-3),
 )
 
 

@@ -113,6 +113,11 @@ def test_an_overflow_in_the_rows_alone_skips_the_step():
     assert moved.isfinite().all() and moved.any()
 
 
+@pytest.mark.parametrize(("storage", "rate"), [("table", 3e-3), ("projected", 3e-2)])
+def test_the_tables_default_rate_is_the_documented_one(storage, rate):
+    assert m2a.create_optimizer(wrapped(storage=storage)).param_groups[-1]["lr"] == rate
+
+
 def test_a_scheduler_sets_the_tables_rate():
     model = wrapped().train()
     optimizer = m2a.create_optimizer(model)
