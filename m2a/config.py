@@ -120,7 +120,10 @@ def as_list(values: Any) -> list[Any]:
     """Return plain Python values from a list, an array, a tensor, a column or a single value."""
     if hasattr(values, "tolist"):
         values = values.tolist()
-    return [values] if isinstance(values, str) or not isinstance(values, Iterable) else list(values)
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        return [values]
+    # A data set in torch format gives a tensor for each row, whose text would be "tensor(7)".
+    return [value.tolist() if hasattr(value, "tolist") else value for value in values]
 
 
 def _positive(name: str, value: Any) -> int:

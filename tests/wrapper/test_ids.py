@@ -213,6 +213,12 @@ def test_mean_and_random_serve_unknown_ids_from_live_rows(storage):
     assert_same(served[:1], model(text[:1], attribute_ids=torch.tensor([[1]])).logits)
 
 
+def test_a_name_may_be_a_tensor_as_in_a_data_set_in_torch_format():
+    named, counted = wrapped(attributes={"user": [30, 7]}), wrapped(attributes={"user": 9})
+    assert named.encode_ids(user=list(torch.tensor([7, 30, 8]))).tolist() == [[1], [0], [-1]]
+    assert counted.encode_ids(user=list(torch.tensor([7, -1]))).tolist() == [[7], [-1]]
+
+
 def test_names_stay_text_and_stay_distinct():
     model = wrapped(attributes=NAMED)
     ids = model.encode_ids(item=["a", "a", "?", None, "c"], user=["007", "7", "1e5", "NA", "100000.0"])
