@@ -144,8 +144,7 @@ class M2ATrainer(Trainer):
         return TrainOutput(self.state.global_step, float("nan"), {})
 
     def _separate(self, checkpoint: Path | None, *args: Any, **kwargs: Any) -> None:
-        config = self._m2a.m2a_config
-        if not (self._attributes and config.general) or (config.fine_targets is not None and not config.fine_targets):
+        if not any(name.endswith(".general_a") for name, _ in self._m2a.named_parameters()):
             logger.warning("the model has no general module, so the separation phase is skipped")
             return
         joint_args, joint_state = self.args, self.state

@@ -121,6 +121,12 @@ def test_separation_moves_only_the_general_module_and_helps_the_general_view(bac
     assert all(parameter.requires_grad for parameter in trainers[1].model.tables.parameters())
 
 
+@pytest.mark.parametrize("settings", [{"without_attributes": list(ATTRIBUTES)}, {"fine_targets": []}])
+def test_separation_is_skipped_aloud_without_a_general_module(backbones, tmp_path, caplog, settings):
+    make(classifier(backbones["bert"], **settings), tmp_path, M2ARecipe(separation_epochs=1), max_steps=1).train()
+    assert "the separation phase is skipped" in caplog.text
+
+
 def test_training_stops_early_and_restores_the_best_state(backbones, tmp_path):
     contrary = [row | {"label": 2 - row["label"]} for row in rows(24) if row["label"] != 1]
     options = KEEP_BEST | {"num_train_epochs": 30}
