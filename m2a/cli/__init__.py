@@ -25,7 +25,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="m2a", description="A private adapter for every user.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        description = f"{summary[0].upper()}{summary[1:]}."
+        # Abbreviated, `transfer --task` would mean --task-attribute, and any new flag could break a script.
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         import_module(f"{__name__}.{name}").add_arguments(command)
     return parser
 

@@ -48,6 +48,12 @@ def test_help(command, capsys):
     assert f"usage: m2a {command}" in capsys.readouterr().out
 
 
+def test_a_flag_is_not_taken_for_a_longer_one(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        m2a("train", tmp_path / "a.csv", "--out", tmp_path / "run", "--hide", 0)
+    assert "unrecognized arguments: --hide" in capsys.readouterr().err
+
+
 def test_a_run_learns_from_ids_and_reports(run):
     metrics = report(run)
     assert metrics["dev"]["personal"]["accuracy"] > 0.9 > 0.75 > metrics["dev"]["general"]["accuracy"]
