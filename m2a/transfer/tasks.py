@@ -14,7 +14,7 @@ import pandas as pd
 from m2a.data.corpora import read_rows
 from m2a.data.labels import Labels, _key, is_labelled
 from m2a.data.tables import _as_text, column_key, make_table
-from m2a.training.fit import _select, _split
+from m2a.training.fit import _check_texts, _select, _split
 from m2a.training.settings import Columns
 from m2a.transfer.settings import SHARED
 
@@ -94,6 +94,7 @@ def _prepare(task: TransferTask, start: int, seed: int) -> Task:
         raise ValueError(f"each text and the label need a column of their own, got {list(columns.all)}")
     train = _select(train, columns)
     labels = Labels.fit(train, columns.label, "classification")
+    _check_texts(train, columns, labels)
     labelled = is_labelled(labels.encode(train, columns.label))
     if not labelled.all():
         logger.warning("task %r: %d training rows have no label, and are not used", task.name, (~labelled).sum())

@@ -195,6 +195,13 @@ def test_bad_input_is_refused_with_its_cause_before_anything_is_written(files, c
     assert message in capsys.readouterr().err and not (files / "out").exists()
 
 
+def test_a_row_of_totals_does_not_become_a_class(tmp_path):
+    stars = tables()["stars"]
+    stars.loc[len(stars)] = ["", "", stars["label"].sum()]
+    with pytest.raises(ValueError, match="row 49 has no text"):
+        train_transfer([tasks()[0], TransferTask("stars", stars)], tmp_path, model=str(tmp_path))
+
+
 def test_a_setting_that_does_not_apply_is_refused(tmp_path):
     with pytest.raises(TypeError, match="no setting 'lm_weight'"):
         train_transfer(tasks(), tmp_path, lm_weight=0.5)
