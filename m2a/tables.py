@@ -17,11 +17,13 @@ logger = logging.getLogger("m2a")
 # An operator cannot take a Python object, so it finds its table here.
 _tables: "weakref.WeakValueDictionary[int, IdTable]" = weakref.WeakValueDictionary()
 _keys = itertools.count()
+# From this many bytes, an allocation is stated even to a user who has not set up logging.
+_LARGE = 10**9
 
 
 def check_fits(what: str, size: int, device: torch.device) -> None:
     """State the size in bytes of an allocation that grows with the number of ids, and refuse one that cannot fit."""
-    logger.info("%s: %s bytes on %s", what, f"{size:,}", device)
+    logger.log(logging.WARNING if size >= _LARGE else logging.INFO, "%s: %s bytes on %s", what, f"{size:,}", device)
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + cached

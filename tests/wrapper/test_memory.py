@@ -61,7 +61,8 @@ def test_the_8b_table_follows_from_the_formula(storage, caplog):
     shared, table, state = formula(EIGHT_B, storage, 1_000_000)
     assert 16 * sum(p.numel() for p in backbone.parameters() if p.requires_grad) == shared
     assert model.tables.fine[0].weight.nbytes == table
-    assert f"{table:,} bytes" in caplog.text
+    (stated,) = (record for record in caplog.records if f"{table:,} bytes" in record.getMessage())
+    assert stated.levelno == (logging.WARNING if storage == "table" else logging.INFO)
 
     sizes = " | ".join(
         f"{size / 1e9:,.2f}" for size in (weights, shared, table, state, weights + shared + table + state)
