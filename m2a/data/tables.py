@@ -117,12 +117,15 @@ def read_table(path: str | Path, columns: Sequence[str] = (), *, encoding: str =
     return table
 
 
-def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str]:
-    """Return the line and separator that give the most wanted names and, among those, the most names."""
+def _find_header(lines: list[str], columns: Sequence[str], usual: str) -> tuple[int, str]:
+    """Return the line and separator that give the most wanted names and, among those, the most names.
+
+    A header of one name shows no separator, and gets the `usual` one.
+    """
     wanted = {column_key(name) for name in columns}
     best, best_score = (0, ","), (0, 0)
     for number, line in enumerate(lines[:MAX_TITLE_LINES]):
-        for separator in SEPARATORS:
+        for separator in dict.fromkeys(usual + SEPARATORS):
             names = {column_key(name) for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))}
             names.discard("")
             # With no wanted name to go by, the first line that splits at all is the header.
@@ -137,7 +140,8 @@ def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[int, str]:
 
 def _records(path: Path, lines: list[str], start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
     """Yield each record with the number of its first line."""
-    if separator == "\t" and len({line.count("\t") for line in lines[start:] if line.strip()}) == 1:
+    tabs = lines[start].count("\t") if separator == "\t" else 0
+    if tabs and all(line.count("\t") == tabs for line in lines[start:] if line.strip()):
         # One record a line. Such files are often written with no quoting, so a text may open a quote and not close it.
         for number, line in enumerate(lines[start:], start + 1):
             row = line.split("\t")
@@ -160,7 +164,7 @@ def _records(path: Path, lines: list[str], start: int, separator: str) -> Iterat
 def _read_delimited(path: Path, text: str, columns: Sequence[str]) -> pd.DataFrame:
     csv.field_size_limit(max(csv.field_size_limit(), len(text) + 1))
     lines = text.split("\n")
-    start, separator = _find_header(lines, columns)
+    start, separator = _find_header(lines, columns, "\t" if table_format(path) == "tsv" else ",")
     records = _records(path, lines, start, separator)
     header = [name.strip() for name in next(records)[1]]
     while header and not header[-1]:

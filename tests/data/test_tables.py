@@ -68,6 +68,12 @@ def test_typed_formats_give_the_cells_of_a_csv(tmp_path):
     assert read(tmp_path, pd.DataFrame(records).to_parquet(), "a.parquet") == expected
 
 
+def test_a_tsv_of_one_column_keeps_its_commas_and_line_breaks(tmp_path):
+    texts = ["good, but long", "two\nlines", "fine,"]
+    write_table(pd.DataFrame({"text": texts}), tmp_path / "a.tsv")
+    assert cells(read_table(tmp_path / "a.tsv", ["text"]), "text") == texts
+
+
 def test_a_stray_quote_in_unquoted_tsv_swallows_no_row(tmp_path):
     content = 'user id\tstars\ttext\na\t1\t"opens\nb\t2\tcloses"\n'
     assert read(tmp_path, content, "a.tsv") == [["a", "1", '"opens'], ["b", "2", 'closes"']]
