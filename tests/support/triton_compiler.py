@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict, replace
@@ -34,6 +35,17 @@ def tf32_use():
         _, launch = next(offline.launches_of(example_call(64, [64], torch.float32), CHIPS["sm_90"]))
         used[setting] = ".tf32" in offline.compile_launch(launch, CHIPS["sm_90"]).asm["ptx"]
     return used
+
+
+def float32_accumulators():
+    """Return what the innermost product of each kernel that sums over a whole width adds to, after optimisation."""
+    found = {}
+    for name, launch in offline.launches_of(example_call(768, [768], torch.float32, rank=128), CHIPS["sm_90"]):
+        if name in ("forward shrink", "forward inside"):
+            code = offline.compile_launch(launch, CHIPS["sm_90"]).asm["ttgir"]
+            accumulator = re.findall(r"tt\.dot %\S+, %\S+, (%\w+)", code)[-1]
+            found[name] = "zero" if f"{accumulator} = arith.constant dense<0.0" in code else "running total"
+    return found
 
 
 def variants():

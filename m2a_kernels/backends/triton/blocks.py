@@ -40,6 +40,20 @@ def gather_block(d, row, rows, columns):
 
 
 @triton.jit
+def accumulate(total, left, right, PRECISION: tl.constexpr):
+    """Return total + left · right, for one step of a sum over a whole width.
+
+    In float32 a product is a chain of multiply-adds, and one chain over 14,336 terms errs by 2e-6. So each step is
+    summed apart, and subtracted, because the compiler would fold an addition back into the chain.
+    """
+    if left.dtype == tl.float32 and PRECISION == "ieee":
+        total -= tl.dot(-left, right, input_precision=PRECISION)
+    else:
+        total = tl.dot(left, right, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit
 def _mix(value):
     value = (value ^ (value >> 16)) * MIX_FIRST
     value = (value ^ (value >> 15)) * MIX_SECOND

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from m2a_kernels.backends.triton.blocks import expand, store_output, table_row
+from m2a_kernels.backends.triton.blocks import accumulate, expand, store_output, table_row
 from m2a_kernels.backends.triton.launch import Launch, Launcher, options
 from m2a_kernels.backends.triton.old_triton import OLD_TRITON, count_of
 from m2a_kernels.backends.triton.operands import Output, Source, Static, static
@@ -118,7 +118,7 @@ def _add_product(total, source, sample, first, count, start, STEP: tl.constexpr,
             within = _below(offset + depth, WIDTH)
             x = tl.load(xs + offset, (token < count) & within[:, None], 0.0)
             w = _load_w(source.weight, start, offset, within, COLUMNS)
-            total = tl.dot(w, x, total, input_precision=PRECISION)
+            total = accumulate(total, w, x, PRECISION)
     else:
         P: tl.constexpr = source.kron[0].c.rows
         Q: tl.constexpr = source.kron[0].d.rows
@@ -136,7 +136,7 @@ def _add_product(total, source, sample, first, count, start, STEP: tl.constexpr,
                 change = _load_c(source.kron[0].c, row, column // N).to(x.dtype) * ds[0]
                 for index in tl.static_range(1, count_of(source.kron)):
                     change += _load_c(source.kron[index].c, row, column // N).to(x.dtype) * ds[index]
-                total = tl.dot(w + change, x, total, input_precision=PRECISION)
+                total = accumulate(total, w + change, x, PRECISION)
     return total
 
 

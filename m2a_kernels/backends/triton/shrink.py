@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from m2a_kernels.backends.triton.blocks import decoded, keep_mask, load_block
+from m2a_kernels.backends.triton.blocks import accumulate, decoded, keep_mask, load_block
 from m2a_kernels.backends.triton.launch import Launch, Launcher, options
 from m2a_kernels.backends.triton.old_triton import count_of
 from m2a_kernels.backends.triton.operands import Dropout, KronTerm, Matrix, PerSample, Static, Thin, static
@@ -142,7 +142,7 @@ def _shrink(term, plan, part, first, cu_seqlens, seeds, tokens, samples, seq_len
         x = tl.load(rows + column[None, :], applies[:, None] & (column < WIDTH)[None, :], 0.0)
         if term.dropout is not None:
             x = tl.where(keep_mask(seeds, term.dropout, first + token[:, None], column[None, :]), x, tl.zeros_like(x))
-        total = tl.dot(x, tl.trans(load_block(term.factor, rank, column).to(x.dtype)), total, input_precision=PRECISION)
+        total = accumulate(total, x, tl.trans(load_block(term.factor, rank, column).to(x.dtype)), PRECISION)
 
     total *= term.scale
     if term.gate is not None:

@@ -45,5 +45,10 @@ def test_tf32_follows_pytorchs_setting():
     assert ask("tf32_use") == {"highest": False, "high": True}
 
 
+def test_float32_sums_each_step_apart():
+    """The interpreter always does, so only the compiled code can show one long chain of roundings."""
+    assert ask("float32_accumulators") == {"forward shrink": "zero", "forward inside": "zero"}
+
+
 def test_new_batch_and_table_sizes_compile_nothing_and_a_launch_gets_the_checked_code():
     assert ask("variants") == {"counts": [len(KERNELS)] * 4, "same_code": True}
