@@ -47,6 +47,8 @@ class RecordedGraph(TorchDispatchMode):
 
 @pytest.fixture
 def rehearsal(host, monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("the checks run on the GPU itself, and PyTorch would apply the stand-ins to it")
     stand_ins = {
         "synchronize": lambda device: None,
         "Stream": lambda device: None,
