@@ -27,7 +27,10 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int6
 
 
 def build_library(folder):
-    """Load the whole extension, binding included, as CPU operators. Return them, and the shim's variables."""
+    """Build the whole extension, binding included, as CPU operators, unless the folder already has it."""
+    path = folder / "kernels.so"
+    if path.exists():
+        return path
     binding = (SOURCES / "binding.cpp").read_text().replace("(m2a_cuda, CUDA,", "(m2a_cuda, CPU,")
     (folder / "binding.cpp").write_text(binding.replace("(m2a_cuda,", "(m2a_cuda_on_host,"))
     replaced = ("create_device_guard", "delete_device_guard", "get_current_cuda_stream")
@@ -38,7 +41,11 @@ def build_library(folder):
     # Fibers jump between stacks, which the fortified longjmp and shadow stacks both forbid.
     flags = ["-DSHIM_FIBERS", "-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-U_FORTIFY_SOURCE", "-fcf-protection=none"]
     flags += [*_kernels(SOURCES), SHIM / "fibers.cpp", binding, f"-L{cpp_extension.TORCH_LIB_PATH}", "-ltorch_cpu"]
-    path = _compile(folder / "kernels.so", SOURCES, flags)
+    return _compile(path, SOURCES, flags)
+
+
+def load_library(path):
+    """Return the operators, and the shim's variables."""
     torch.ops.load_library(str(path))
     library = ctypes.CDLL(str(path))
     return SimpleNamespace(

@@ -1,10 +1,18 @@
+import os
+
 import pytest
-from support.cuda_host import as_cuda_backend, build_library
+from filelock import FileLock
+from support.cuda_host import as_cuda_backend, build_library, load_library
 
 
 @pytest.fixture(scope="session")
 def host_library(tmp_path_factory):
-    return build_library(tmp_path_factory.mktemp("cuda_on_host"))
+    """Parallel workers share one build, in the folder of the run that holds their own."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cuda_on_host"
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "lock"):
+        return load_library(build_library(folder))
 
 
 @pytest.fixture
