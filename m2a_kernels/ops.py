@@ -205,8 +205,9 @@ def _gradient(ctx: Any, output_grads: Sequence[Tensor | None], needs: Sequence[b
     """
     hidden, *slots = ctx.saved_tensors
     x = slots[0]
+    # Some derivatives, such as sgn's, are zeros with no memory behind them.
     dys = [
-        x.new_zeros(x.shape[0], width) if dy is None else dy
+        x.new_zeros(x.shape[0], width) if dy is None or dy._is_zerotensor() else dy
         for dy, width in zip(output_grads, ctx.widths, strict=False)
     ]
     needed = [bool(need) for need in _spread(needs, ctx.present)]

@@ -128,6 +128,12 @@ def test_a_frozen_projection_of_a_frozen_input_needs_no_gradient():
     torch.testing.assert_close(b.grad, key.flatten(0, 1).T @ (x @ a.T).flatten(0, 1))
 
 
+def test_an_incoming_gradient_with_no_storage():
+    given = arguments(2, 3, 4)
+    layer(*given).sgn().sum().backward()
+    assert not any(tensor.grad.any() for tensor in given[:-1])
+
+
 def test_a_second_derivative_is_refused_rather_than_wrong():
     given = arguments(2, 3, 4)
     (dx,) = torch.autograd.grad(layer(*given).square().sum(), given[0], create_graph=True)
