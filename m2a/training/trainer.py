@@ -54,6 +54,16 @@ class _Stopping(TrainerCallback):
             control.should_training_stop = True
 
 
+class _KeepPadding(TrainerCallback):
+    """`Trainer` copies the tokenizer's padding id to the config, and a decoder then misses each row's last token."""
+
+    def __init__(self, config: Any) -> None:
+        self.config, self.padding = config, config.pad_token_id
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.config.pad_token_id = self.padding
+
+
 class M2ATrainer(Trainer):
     """Trains an `M2AModel` that wraps a sequence classifier, a regressor, or a masked or causal language model.
 
@@ -89,6 +99,8 @@ class M2ATrainer(Trainer):
         self._stopping = _Stopping(self.recipe.patience)
         self.add_callback(self._stopping)
         task = task_of(model.backbone)
+        if task != "lm" and isinstance(self.data_collator, M2ACollator):
+            self.add_callback(_KeepPadding(model.config))
         self._objective = Objective(
             self.recipe, task, model.config, tokenizer, self._find_lm_head(task), bool(self._attributes)
         )

@@ -179,6 +179,17 @@ def test_ids_are_never_dropped_silently(backbones, tmp_path):
     assert table.weight.flatten(1).any(1).tolist() == [False, True, False, False]
 
 
+@pytest.mark.parametrize("pad_token", [None, "[MASK]"])
+def test_a_decoder_finds_each_rows_last_token_whatever_the_tokenizer_pads_with(backbones, tmp_path, pad_token):
+    model, data = classifier(backbones["gpt2"]), rows(8)
+    trainer = make(model, tmp_path, family="gpt2", max_steps=1)
+    trainer.processing_class.pad_token = pad_token
+    trainer.train()
+    model.eval()
+    alone = torch.cat([model(**trainer.data_collator([row])).logits for row in data])
+    assert_same(model(**trainer.data_collator(data)).logits, alone)
+
+
 def test_predictions_keep_the_rows_order(tmp_path):
     model, data = wrapped(attributes=ATTRIBUTES), rows(20)
     batch = M2ACollator(tiny_tokenizer(), model)(data)
