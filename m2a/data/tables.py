@@ -10,6 +10,7 @@ import json
 import logging
 import re
 import unicodedata
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,6 +23,8 @@ MAX_TITLE_LINES = 50
 SEPARATORS = ",;\t|"
 _FORMATS = {".csv": "csv", ".txt": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".parquet": "parquet"}
 _FORMULA = re.compile(r"(?![+-][\d.,]*(?:[eE][+-]?\d+)?\Z)\s*[=+\-@].", re.DOTALL)
+# JSON can hold half of an emoji, from a text that was cut short. No tokenizer takes one.
+_HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 
@@ -36,7 +39,7 @@ def table_format(path: Path) -> str:
 def _read_bytes(path: Path) -> bytes:
     try:
         return gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-    except (gzip.BadGzipFile, EOFError) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is not a whole gzip file: {error}") from None
 
 
@@ -212,6 +215,9 @@ def _read_json_lines(path: Path, text: str) -> pd.DataFrame:
             raise ValueError(f"{path}, line {number}: expected one JSON object a line, got {line[:40]!r}")
     names = list(dict.fromkeys(name for record in records.values() for name in record))
     rows = {number: [_as_text(record.get(name)) for name in names] for number, record in records.items() if record}
+    for number, row in rows.items():
+        if half := _HALF_A_CHARACTER.search("".join(row)):
+            raise ValueError(f"{path}, line {number}: {half[0]!r} is half of a character; remove it")
     return make_table(rows, names, path)
 
 

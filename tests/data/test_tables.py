@@ -93,6 +93,8 @@ def test_a_stray_quote_in_unquoted_tsv_swallows_no_row(tmp_path):
         ("{}\n[1]", "a.jsonl", "line 2: expected one JSON object"),
         (CLEAN, "a.parquet", "not a Parquet file"),
         (CLEAN, "a.csv.gz", "not a whole gzip file"),
+        pytest.param(gzip.compress(b"")[:10] + b"\xff" * 20, "a.csv.gz", "not a whole gzip file", id="damaged"),
+        ('{"text": "\\ud83d\\ude00"}\n{"text": "cut \\ud83d"}', "a.jsonl", "line 2: .* is half of a character"),
         (CLEAN, "a.xlsx", "ends in .csv"),
         pytest.param(
             CLEAN + "a,1," + "x" * (MAX_CELL_CHARACTERS + 1), "a.csv", "line 6.*limit is 1,000,000", id="long"
