@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ def write(folder: Path, checkpoint: Checkpoint) -> None:
     draft = folder / f"{CONFIG_NAME}.partial"
     save_file(checkpoint.tensors, weights, metadata={"format": "pt", "m2a_format_version": str(FORMAT_VERSION)})
     draft.write_text(text, encoding="utf-8")
+    shutil.copymode(draft, weights)  # safetensors ignores the umask, and lets only the owner read.
     for path in (weights, draft):
         with path.open("rb+") as file:
             os.fsync(file.fileno())

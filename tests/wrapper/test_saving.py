@@ -61,6 +61,16 @@ def test_the_checkpoint_holds_label_names_and_no_frozen_weight(tmp_path):
     assert m2a.M2AModel.from_pretrained(tiny_model("bert"), tmp_path).config.label2id["good"] == 2
 
 
+@pytest.mark.parametrize("method", ["save_pretrained", "export_peft"])
+def test_whoever_may_read_the_settings_may_read_the_weights(method, tmp_path):
+    before = os.umask(0o022)
+    try:
+        getattr(wrapped(), method)(tmp_path)
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.iterdir()] == [0o644, 0o644]
+
+
 def test_weights_load_into_a_wrapped_model(tmp_path):
     model, other = shaken(wrapped()), wrapped(fresh=True)
     model.save_pretrained(tmp_path)
