@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from m2a.embedding import FrozenEncoder
-from m2a.training.backbone import choose_precision, load_tokenizer, locate
+from m2a.training.backbone import check_backend, choose_precision, load_tokenizer, locate
 from m2a.training.fit import _SCORES, _history, make_trainer
 from m2a.training.folder import RUN_FILE, check_destination, write_json
 from m2a.training.metrics import confusion_matrix, score
@@ -146,6 +146,7 @@ def train_transfer(
     check_destination(out, overwrite=overwrite)
     prepared = prepare(tasks, training.seed)
     precision = choose_precision(machine.precision)
+    check_backend(machine.backend, precision)
     training = training.changed(model=locate(training.model))
     tokenizer = load_tokenizer(training.model)
     new_run = partial(

@@ -202,6 +202,12 @@ def test_a_row_of_totals_does_not_become_a_class(tmp_path):
         train_transfer([tasks()[0], TransferTask("stars", stars)], tmp_path, model=str(tmp_path))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU")
+def test_a_backend_that_cannot_run_is_refused_before_a_model_loads(tmp_path):
+    with pytest.raises(ValueError, match="--backend cuda cannot run here"):
+        train_transfer(tasks(), tmp_path, model=str(tmp_path), backend="cuda")
+
+
 def test_a_setting_that_does_not_apply_is_refused(tmp_path):
     with pytest.raises(TypeError, match="no setting 'lm_weight'"):
         train_transfer(tasks(), tmp_path, lm_weight=0.5)
