@@ -10,13 +10,14 @@ if TYPE_CHECKING:
     from m2a.config import M2AConfig
     from m2a.model import M2AModel, get_m2a_model
     from m2a.optimizer import create_optimizer
-    from m2a.training import M2ACollator, M2ATrainer
+    from m2a.training import M2ACollator, M2ARecipe, M2ATrainer
     from m2a.transfer import TransferTask, train_transfer
 
 __all__ = [
     "M2ACollator",
     "M2AConfig",
     "M2AModel",
+    "M2ARecipe",
     "M2ATrainer",
     "TransferTask",
     "create_optimizer",
@@ -28,6 +29,7 @@ _HOMES = {
     "M2ACollator": "m2a.training",
     "M2AConfig": "m2a.config",
     "M2AModel": "m2a.model",
+    "M2ARecipe": "m2a.training",
     "M2ATrainer": "m2a.training",
     "TransferTask": "m2a.transfer",
     "create_optimizer": "m2a.optimizer",

@@ -45,9 +45,12 @@ class Run:
     def load(cls, folder: Path, machine: Machine, *, backbone: str | None = None, mmap: bool = False) -> "Run":
         """Load a run folder. `backbone` says where the pretrained model is now, if it has moved."""
         saved = read_description(folder, FORMAT_VERSION)
-        settings = Settings().changed(**saved["settings"] | ({"model": locate(backbone)} if backbone else {}))
-        columns = Columns(**saved["columns"] | {"attributes": tuple(saved["columns"]["attributes"])})
-        labels = Labels(**saved["labels"] | {"names": tuple(saved["labels"]["names"])})
+        try:
+            settings = Settings().changed(**saved["settings"] | ({"model": locate(backbone)} if backbone else {}))
+            columns = Columns(**saved["columns"] | {"attributes": tuple(saved["columns"]["attributes"])})
+            labels = Labels(**saved["labels"] | {"names": tuple(saved["labels"]["names"])})
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{folder / RUN_FILE} is damaged: {error!r}") from None
         precision = choose_precision(machine.precision)
         check_backend(machine.backend, precision)
         classifier = load_classifier(settings.model, len(labels.names) or 1, weight_dtype(settings, precision))
