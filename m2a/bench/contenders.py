@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -126,10 +127,9 @@ class Contenders:
 
         (term,), width = self.lora, self.case.width
         base = nn.Linear(width, width, device=self.device, dtype=self.case.dtype)
-        config = peft.LoraConfig(
-            r=len(term.a), lora_alpha=term.scale * len(term.a), lora_dropout=term.dropout, target_modules=["0"]
-        )
-        layer = peft.inject_adapter_in_model(config, nn.Sequential(base))[0]
+        alpha = round(term.scale * len(term.a))
+        config = peft.LoraConfig(r=len(term.a), lora_alpha=alpha, lora_dropout=term.dropout, target_modules=["0"])
+        layer: Any = peft.inject_adapter_in_model(config, nn.Sequential(base)).get_submodule("0")
         layer.base_layer.weight, layer.base_layer.bias = self.weight, self.bias
         layer.lora_A["default"].weight, layer.lora_B["default"].weight = term.a, term.b
         return partial(layer, self.x)
