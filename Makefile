@@ -8,8 +8,9 @@ demo: setup
 	$(BIN)/m2a demo
 
 # Each worker gets one thread: PyTorch's threads spin while they wait, and would starve the other workers.
+# Files keep their order, or the slow ones with few tests would all come last.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .
