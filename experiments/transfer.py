@@ -113,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--groups", nargs="+", choices=tuple(GROUPS), default=list(GROUPS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--epochs", type=float, default=4, help="passes over a row, all stages (default: %(default)s)")
-    for part, rows in (("train", 240), ("dev", 120), ("test", 500)):
+    for part, rows in (("train", 200), ("dev", 100), ("test", 300)):
         parser.add_argument(f"--{part}", type=int, default=rows, help="most rows of a task (default: %(default)s)")
     args = parser.parse_args(argv)
 
