@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from m2a_kernels.roles import ACTIVATION, BOUNDARIES, SEEDS, Role
-from m2a_kernels.terms import KINDS, LoRA, Projection, output_width
+from m2a_kernels.terms import KINDS, LoRA, Projection, Term, output_width, thin_rank
 
 
 @dataclass(eq=False)
@@ -36,6 +36,16 @@ class Call:
     def loras(self) -> list[LoRA]:
         """Every LoRA term, projection by projection."""
         return [term for projection in self.projections for term in projection.lora]
+
+    @property
+    def terms(self) -> list[Term]:
+        """Every term, in the order of the flat form."""
+        return [term for projection in self.projections for kind in KINDS for term in getattr(projection, kind)]
+
+    @property
+    def rank(self) -> int:
+        """The width of all that the forward pass keeps for a token."""
+        return sum([thin_rank(term) for term in self.terms])
 
     @property
     def parts(self) -> list[Any]:
@@ -134,6 +144,6 @@ def shape_of(d_in: int, projection: Projection) -> ProjectionShape:
     return ProjectionShape(
         d_in,
         output_width(projection),
-        tuple(term.a.shape[0] for term in projection.lora),
+        tuple(term.a.shape[-2] for term in projection.lora),
         tuple((term.c.shape[0], term.d.shape[1], term.c.shape[1], term.d.shape[2]) for term in projection.kron),
     )

@@ -10,7 +10,7 @@ from torch.autograd.forward_ad import unpack_dual
 from m2a_kernels import dispatch, ops
 from m2a_kernels.backends import reference
 from m2a_kernels.cache import Cache
-from m2a_kernels.call import Call, flatten, places_of, roles_of
+from m2a_kernels.call import Call, flatten, roles_of
 from m2a_kernels.compat import is_traced
 from m2a_kernels.dropout import draw_seeds
 from m2a_kernels.form import Form
@@ -86,7 +86,7 @@ class _Route:
         tensors, layout, _ = flatten(call)
         self.wiring = Wiring(layout, [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors])
         self.plan = Plan(Form(call, schedule, self.wiring.wanted), backends)
-        self.guards = Guards(places_of(layout), call.x.device, trusted=trusted)
+        self.guards = Guards(tensors, layout, trusted=trusted)
         self._seeds, self._seed_count = self.plan.form.slot(self.plan.form.call.seeds), len(call.loras)
         dtypes = [tensor.dtype for slot, tensor in enumerate(tensors) if slot != self._seeds]
         roles = roles_of(given)

@@ -20,7 +20,7 @@ class Form:
         call: on the meta device. Its strides, its scales, and its numbers of tokens, samples and rows mean nothing.
         tensors: those of `call`, by slot
         widths: each projection's d_out
-        rank: the sum of all LoRA terms' ranks
+        rank: the sum of all terms' `thin_rank`
     """
 
     def __init__(self, call: Call, schedule: str, wanted: Sequence[int] = ()) -> None:
@@ -30,7 +30,7 @@ class Form:
         self.call = unflatten(self.tensors, self.layout, scalars)
         self.d_in = call.x.shape[-1]
         self.widths = [output_width(projection) for projection in call.projections]
-        self.rank = sum(term.a.shape[0] for term in call.loras)
+        self.rank = call.rank
         self._slots = {id(tensor): slot for slot, tensor in enumerate(self.tensors)}
 
     @overload

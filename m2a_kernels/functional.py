@@ -28,7 +28,8 @@ def m2a_linear(
         x: [batch, seq, d_in], [batch, d_in], or [tokens, d_in] with `cu_seqlens`
         weight: [d_out, d_in]
         bias: [d_out]
-        lora, kron: any number of terms. Their factors have x's dtype or float32.
+        lora, kron: any number of terms. Their factors have x's dtype or float32. A LoRA with `ids` takes each sample's
+            A, its B, or both from a table.
         cu_seqlens: [segments + 1], where each sample of a packed batch starts, and last the number of tokens
         backend: "auto", "reference", "cpu", "triton" or "cuda". One asked for by name raises if it cannot run.
         schedule: "inside" folds the adapters into the projection's own product, and "beside" adds them to the

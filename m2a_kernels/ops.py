@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from m2a_kernels.cache import Cache
-from m2a_kernels.call import batch_of, places_of, unflatten
+from m2a_kernels.call import batch_of, unflatten
 from m2a_kernels.form import Form
 from m2a_kernels.gradient import Wiring
 from m2a_kernels.plan import Plan
@@ -34,7 +34,7 @@ def _plan(
     call = unflatten(tensors, layout, scalars)
     key = (backends, schedule, tuple(wanted), *describe(call))
     return plans.get(key) or plans.put(
-        key, (Plan(Form(call, schedule, wanted), backends.split(",")), Guards(places_of(layout), call.x.device))
+        key, (Plan(Form(call, schedule, wanted), backends.split(",")), Guards(tensors, layout))
     )
 
 
@@ -58,8 +58,8 @@ def _(
     ys = [x.new_empty(*x.shape[:-1], output_width(projection)) for projection in call.projections]
     if not training:
         return ys
-    hidden = x.new_empty(batch_of(x, call.cu_seqlens).tokens, sum(term.a.shape[0] for term in call.loras))
-    return [*ys, hidden, *(torch.empty_like(tensors[slot]) for slot in Guards(places_of(layout), x.device).slots)]
+    hidden = x.new_empty(batch_of(x, call.cu_seqlens).tokens, call.rank)
+    return [*ys, hidden, *(torch.empty_like(tensors[slot]) for slot in Guards(tensors, layout).slots)]
 
 
 @torch.library.custom_op("m2a::backward", mutates_args=(), tags=[torch.Tag.needs_exact_strides])
@@ -87,7 +87,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     given, *ctx.settings, _ = inputs
     layout, tensors = ctx.settings[0], list(given)
     ys, kept = output[: layout[0]], output[layout[0] :]
-    for slot, copy in zip(Guards(places_of(layout), tensors[0].device).slots, kept[1:], strict=True):
+    for slot, copy in zip(Guards(tensors, layout).slots, kept[1:], strict=True):
         tensors[slot] = copy
     ctx.wiring = Wiring(layout, [tensor.requires_grad for tensor in given])
     ctx.wiring.save(ctx, tensors, ys, kept)

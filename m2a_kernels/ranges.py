@@ -1,20 +1,21 @@
 """Checks of the values in ids and `cu_seqlens`. Under tracing they run inside operators, and so survive it."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from m2a_kernels.call import roles_of
+from m2a_kernels.call import places_of, roles_of
 from m2a_kernels.compat import assert_on_device, is_traced
-from m2a_kernels.roles import BOUNDARIES, GATE, IDS
+from m2a_kernels.roles import BOUNDARIES, FACTOR, GATE, IDS
+from m2a_kernels.terms import KINDS
 
 
 class Guards:
     """Checks the values that steer the CPU's kernels. A GPU's mask them and assert, so that the host need not wait.
 
     Args:
-        places: the call, with each tensor's slot in its place
+        tensors, layout: those of a flat call
         trusted: the caller made the ids and gates itself, and nobody else can write to them
 
     Attributes:
@@ -22,16 +23,18 @@ class Guards:
             into a buffer that it reuses, so the backward pass gets copies of these.
     """
 
-    def __init__(self, places: Any, device: torch.device, *, trusted: bool = False) -> None:
-        doubted = () if device.type != "cpu" else (BOUNDARIES,) if trusted else (BOUNDARIES, IDS, GATE)
+    def __init__(self, tensors: Sequence[Tensor], layout: Sequence[int], *, trusted: bool = False) -> None:
+        places = places_of(layout)
+        doubted = () if tensors[0].device.type != "cpu" else (BOUNDARIES,) if trusted else (BOUNDARIES, IDS, GATE)
         self.slots = [slot for slot, role in enumerate(roles_of(places)) if role in doubted]
         self._boundaries = places.cu_seqlens if BOUNDARIES in doubted else None
-        self._tables = [
-            (term.ids, term.d, index)
-            for projection in places.projections
-            for index, term in enumerate(projection.kron)
-            if IDS in doubted
-        ]
+        self._tables = []
+        for projection in places.projections if IDS in doubted else ():
+            for kind in KINDS:
+                for index, term in enumerate(getattr(projection, kind)):
+                    factors = [getattr(term, name) for name, role in term.TENSORS.items() if role is FACTOR]
+                    tables = [slot for slot in factors if tensors[slot].ndim == 3]
+                    self._tables += [(term.ids, slot, f"{kind}[{index}]") for slot in tables[:1]]
 
     def check(self, tensors: list[Tensor], keep: bool) -> None:
         """With `keep`, first put copies in the guarded slots."""
@@ -40,12 +43,12 @@ class Guards:
                 tensors[slot] = tensors[slot].clone()
         if self._boundaries is not None:
             _check_boundaries(tensors[self._boundaries], tensors[0].shape[0])
-        for ids, table, index in self._tables:
-            _check_ids(tensors[ids], tensors[table].shape[0], index)
+        for ids, table, term in self._tables:
+            _check_ids(tensors[ids], tensors[table].shape[0], term)
 
 
-def checked_ids(ids: Tensor, rows: int, term: int) -> Tensor:
-    """Return a copy of the ids of Kronecker term number `term`, having checked them against its table."""
+def checked_ids(ids: Tensor, rows: int, term: str) -> Tensor:
+    """Return a copy of the ids of the term of this name, having checked them against its table."""
     return (_checked_ids_op if _needs_operator(ids) else _checked_ids)(ids, rows, term)
 
 
@@ -59,7 +62,7 @@ def _needs_operator(values: Tensor) -> bool:
     return is_traced() or type(values) is not Tensor or values.is_meta
 
 
-def _checked_ids(ids: Tensor, rows: int, term: int) -> Tensor:
+def _checked_ids(ids: Tensor, rows: int, term: str) -> Tensor:
     _check_ids(ids, rows, term)
     return ids.clone()
 
@@ -76,13 +79,13 @@ _sample_of_token_op = torch.library.custom_op("m2a::sample_of_token", _sample_of
 _sample_of_token_op.register_fake(lambda cu_seqlens, tokens: cu_seqlens.new_empty(tokens, dtype=torch.int64))
 
 
-def _check_ids(ids: Tensor, rows: int, term: int) -> None:
+def _check_ids(ids: Tensor, rows: int, term: str) -> None:
     if not ids.is_cpu:
-        assert_on_device(((ids >= -1) & (ids < rows)).all(), f"kron[{term}].ids has an id outside its table")
+        assert_on_device(((ids >= -1) & (ids < rows)).all(), f"{term}.ids has an id outside its table")
     elif (values := ids.tolist()) and (min(values) < -1 or max(values) >= rows):
         value = min(values) if min(values) < -1 else max(values)
         raise ValueError(
-            f"kron[{term}].ids has the id {value} at position {values.index(value)}, but its table has "
+            f"{term}.ids has the id {value} at position {values.index(value)}, but its table has "
             f"{rows} rows: expected 0 to {rows - 1}, or -1 for none"
         )
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from m2a_kernels.call import Call
-from m2a_kernels.terms import KINDS, Projection
+from m2a_kernels.terms import KINDS, Projection, tables_of
 
 _facts = attrgetter("dtype", "device", "requires_grad", "shape")
 _terms = attrgetter(*KINDS)
@@ -48,6 +48,7 @@ def describe(call: Call) -> list[Hashable]:
     for projection in call.projections:
         for terms in _terms(projection):
             key += (type(terms), len(terms))
+    key += [len({getattr(term, name).shape[0] for name in tables_of(term)}) for term in call.loras]
     for part in call.parts:
         key.append(type(part))
         for name, role in part.TENSORS.items():

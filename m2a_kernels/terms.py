@@ -12,16 +12,19 @@ from torch import Tensor
 
 from m2a_kernels.roles import ACTIVATION, BIAS, FACTOR, GATE, IDS, WEIGHT, Role
 
+_NARROW = 64  # the most of m·q
+
 
 @dataclass(eq=False)
 class LoRA:
     """The term scale · gate[i] · dropout(x[i]) Aᵀ Bᵀ for sample i.
 
     Args:
-        a: [r, d_in]
-        b: [d_out, r]
+        a: [r, d_in], or a table of [rows, r, d_in] with `ids`
+        b: [d_out, r], or a table of [rows, d_out, r] with `ids`. A slice of a wider table is not copied.
         dropout: the chance of dropping each element of x. It always applies, so pass 0 in evaluation.
         gate: [batch], without a gradient. Samples whose gate is 0 are skipped.
+        ids: [batch], each sample's row of the tables, or −1 for a sample without this term
     """
 
     a: Tensor
@@ -29,8 +32,9 @@ class LoRA:
     scale: float = 1.0
     dropout: float = 0.0
     gate: Tensor | None = None
+    ids: Tensor | None = None
 
-    TENSORS: ClassVar[dict[str, Role]] = {"a": FACTOR, "b": FACTOR, "gate": GATE}
+    TENSORS: ClassVar[dict[str, Role]] = {"a": FACTOR, "b": FACTOR, "gate": GATE, "ids": IDS}
     SCALARS: ClassVar[tuple[str, ...]] = ("scale", "dropout")
 
 
@@ -85,5 +89,23 @@ def output_width(projection: Projection) -> int:
     if projection.base is not None:
         return projection.base.shape[-1]
     if projection.lora:
-        return projection.lora[0].b.shape[0]
+        return projection.lora[0].b.shape[-2]
     return projection.kron[0].c.shape[1] * projection.kron[0].d.shape[2]
+
+
+def tables_of(term: Term) -> list[str]:
+    """Return the names of the term's factors that have a row for each id. They have the same number of rows."""
+    return [name for name, role in term.TENSORS.items() if role is FACTOR and getattr(term, name).ndim == 3]
+
+
+def thin_rank(term: Term) -> int:
+    """Return the width of the term's first product, if that is kept for the backward pass, or else 0.
+
+    A LoRA's is. So is that of a *narrow* Kronecker term, Cᵀ X, which is then a LoRA of rank m·q in disguise:
+
+        x kron(C, D) = x kron(C, I_q) kron(I_m, D)
+    """
+    if isinstance(term, LoRA):
+        return term.a.shape[-2]
+    (p, m), (_, q, n) = term.c.shape, term.d.shape
+    return m * q if m * q <= _NARROW and 2 * m * q <= min(p * q, m * n) else 0

@@ -9,7 +9,7 @@ from torch import Tensor
 from m2a_kernels.call import Call, flatten, roles_of, unflatten
 from m2a_kernels.dropout import draw_seeds
 from m2a_kernels.roles import FACTOR
-from m2a_kernels.terms import Kron, LoRA, Projection, output_width
+from m2a_kernels.terms import Kron, LoRA, Projection, Term, output_width, tables_of
 
 SCHEDULES = ("auto", "beside", "inside")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -96,11 +96,14 @@ def _check_projection(
 
     for index, lora in enumerate(projection.lora):
         name = f"{prefix}lora[{index}]"
-        _check_tensor(f"{name}.a", lora.a, ["r", d_in], factor_dtypes, device)
-        if lora.a.shape[0] == 0:
+        _check_tensor(f"{name}.a", lora.a, [*_rows_of(name, lora, "a"), "r", d_in], factor_dtypes, device)
+        if lora.a.shape[-2] == 0:
             raise ValueError(f"{name}.a has shape {list(lora.a.shape)}; expected a rank of at least 1")
-        _check_tensor(f"{name}.b", lora.b, [d_out, lora.a.shape[0]], factor_dtypes, device)
-        d_out = lora.b.shape[0]
+        _check_tensor(f"{name}.b", lora.b, [*_rows_of(name, lora, "b"), d_out, lora.a.shape[-2]], factor_dtypes, device)
+        d_out = lora.b.shape[-2]
+        if lora.ids is not None:
+            _check_tensor(f"{name}.ids", lora.ids, [samples], _INTEGERS, device)
+            _check_rows(name, lora, samples)
         _check_number(f"{name}.scale", lora.scale)
         _check_number(f"{name}.dropout", lora.dropout)
         if not 0 <= lora.dropout < 1:
@@ -116,6 +119,7 @@ def _check_projection(
         _check_tensor(f"{name}.d", kron.d, ["rows", "q", "n"], factor_dtypes, device)
         _check_tensor(f"{name}.ids", kron.ids, [samples], _INTEGERS, device)
         _check_number(f"{name}.scale", kron.scale)
+        _check_rows(name, kron, samples)
         (p, m), (rows, q, n) = kron.c.shape, kron.d.shape
         d_out = m * n if isinstance(d_out, str) else d_out
         if p * q != d_in or m * n != d_out:
@@ -123,11 +127,32 @@ def _check_projection(
                 f"{name}.c is [p, m] = {[p, m]} and {name}.d is [rows, q, n] = {[rows, q, n]}, which map "
                 f"p·q = {p * q} to m·n = {m * n} features; expected {d_in} to {d_out}"
             )
-        if rows == 0 and samples > 0:
-            raise ValueError(f"{name}.d has shape {[rows, q, n]}; expected at least one row, or leave the term out")
 
     if output_width(projection) == 0:
         raise ValueError(f"{prefix}d_out is 0; expected at least one output feature")
+
+
+def _rows_of(name: str, lora: LoRA, factor: str) -> list[str]:
+    """Return the leading size that a LoRA's factor may have."""
+    tensor = getattr(lora, factor)
+    if not isinstance(tensor, Tensor) or tensor.ndim != 3:
+        return []
+    if lora.ids is None:
+        raise ValueError(f"{name}.{factor} has shape {list(tensor.shape)}, which is a table's, but {name}.ids is None")
+    return ["rows"]
+
+
+def _check_rows(name: str, term: Term, samples: int) -> None:
+    shapes = [(factor, list(getattr(term, factor).shape)) for factor in tables_of(term)]
+    if not shapes:
+        raise ValueError(
+            f"{name}.ids is given, but a and b are both shared; expected [rows, r, d_in] or [rows, d_out, r]"
+        )
+    (first, shape), (last, other) = shapes[0], shapes[-1]
+    if shape[0] != other[0]:
+        raise ValueError(f"{name}.{first} has {shape[0]} rows and {name}.{last} has {other[0]}; expected the same")
+    if shape[0] == 0 and samples > 0:
+        raise ValueError(f"{name}.{first} has shape {shape}; expected at least one row, or leave the term out")
 
 
 def _check_list(name: str, items: Sequence[object], kind: type) -> None:

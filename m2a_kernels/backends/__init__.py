@@ -83,8 +83,9 @@ class Passes(Protocol):
     def forward(self, batch: Batch, tensors: list[Tensor], ys: list[Tensor], hidden: Tensor | None) -> None:
         """Fill each y, and `hidden`.
 
-        `hidden` is [tokens, form.rank] in x's dtype: the place to keep LoRA's rank-sized products, in any layout, for
-        this backend's own backward pass. Every element must be written. It is None when no backward pass will follow.
+        `hidden` is [tokens, form.rank] in x's dtype: the place to keep each term's `thin_rank` products, in any
+        layout, for this backend's own backward pass. Every element must be written. It is None when no backward pass
+        will follow.
         """
 
     def backward(

@@ -126,7 +126,14 @@ def dense_formula(problem: Problem, lengths: Sequence[int]) -> list[Tensor]:
                 y = y + addend.reshape(-1, y.shape[1])
         for lora in projection.lora:
             dropped = x * keep_mask(next(seeds), len(x), d_in, lora.dropout) / (1 - lora.dropout)
-            term = lora.scale * dropped @ lora.a.to(dtype).T @ lora.b.to(dtype).T
+            if lora.ids is None:
+                term = lora.scale * dropped @ lora.a.to(dtype).T @ lora.b.to(dtype).T
+            else:
+                parts = [y[:0]]
+                for rows, row in zip(dropped.split(list(lengths)), lora.ids.tolist(), strict=False):
+                    a, b = (factor[row] if factor.ndim == 3 else factor for factor in (lora.a, lora.b))
+                    parts.append(rows @ a.to(dtype).T @ b.to(dtype).T * (lora.scale if row >= 0 else 0.0))
+                term = torch.cat(parts)
             if lora.gate is not None:
                 gates = [gate for gate, length in zip(lora.gate.tolist(), lengths, strict=True) for _ in range(length)]
                 term = term * x.new_tensor(gates)[:, None]

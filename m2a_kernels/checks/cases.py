@@ -1,13 +1,18 @@
 """The shapes and options on which backends are compared with the dense formula."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from m2a_kernels.factors import factor_shapes
 
 Shape = tuple[int, int, int, int]  # p, q, m, n
 
 
 @dataclass(frozen=True)
 class Output:
-    """One projection. `source` is "weight", "transposed", "base" or "none"; `gated` lists the gated LoRA terms."""
+    """One projection. `source` is "weight", "transposed", "base" or "none"; `gated` lists the gated LoRA terms.
+
+    `tables` has, for the first LoRA terms, the factors that have a row for each id: "ab", "a", "b" or "".
+    """
 
     d_out: int
     ranks: tuple[int, ...] = ()
@@ -16,6 +21,7 @@ class Output:
     bias: bool = True
     gated: tuple[int, ...] = ()
     dropout: float = 0.0
+    tables: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,16 @@ _TWO = Output(48, (8,), (_SMALL, _SMALL))
 _GATED = Output(48, (8, 5), (_SMALL, _SMALL), gated=(1,))
 _DROPPED = Output(48, (8, 5), (_SMALL,), gated=(1,), dropout=0.25)
 _PAPER = (32, 24, 24, 32)
+
+
+def thin(case: Case) -> Case:
+    """Return the case with a LoRA for each id in place of each first LoRA term, and with narrow Kronecker factors."""
+    outputs = [
+        replace(output, tables=("ab",), kron=(factor_shapes(case.d_in, output.d_out, 4),) * len(output.kron))
+        for output in case.outputs
+    ]
+    return replace(case, outputs=tuple(outputs))
+
 
 CASES = {
     "padded": Case(48, (_TWO,)),
@@ -71,6 +87,18 @@ CASES = {
     "half_of_each_term_trains": Case(48, (_DROPPED,), frozen=("a", "d")),
     "empty_batch": Case(48, (_GATED,), ()),
     "empty_segments": Case(48, (_GATED,), (0, 0), packed=True),
+    "lora_tables": Case(48, (Output(40, (8, 3, 20, 5), gated=(2,), tables=("ab", "a", "b")),)),
+    "lora_table_alone": Case(35, (Output(33, (3,), (), "none", tables=("ab",)),), frozen=("x", "a")),
+    "lora_table_large_rank": Case(48, (Output(48, (136,), (_SMALL,), tables=("ab",)),), frozen=("b",)),
+    "narrow_odd_sides": Case(63, (Output(70, (), ((21, 3, 5, 14), (63, 1, 2, 35), (9, 7, 1, 70)), "none"),)),
+    "narrow_beside_wide": Case(128, (Output(128, (8,), ((16, 8, 8, 16), (8, 16, 16, 8), (64, 2, 2, 64))),)),
+}
+CASES |= {
+    f"thin_{name}": thin(CASES[name])
+    for name in (
+        *("packed", "one_token", "long_packed", "query_key_value", "mixed_sources", "fp32_factors", "all_unknown"),
+        *("all_alike", "only_tables_train", "only_input_trains", "half_of_each_term_trains", "empty_segments"),
+    )
 }
 
 _BASE = ("weight", "bias")
@@ -84,6 +112,9 @@ WIDE_CASES = {
     "width_4096": Case(4096, (Output(1024, (16,), ((128, 32, 32, 32),)),), (130, 130), frozen=_BASE),
     "width_14336_out": Case(256, (Output(14336, (8,), ((16, 16, 64, 224),)),), (3, 3), frozen=_BASE, ids=(1, 0)),
     "width_14336_in": Case(14336, (Output(256, (8,), ((224, 64, 16, 16),)),), (3, 3), frozen=_BASE, ids=(1, 0)),
+}
+WIDE_CASES |= {
+    f"thin_{name}": thin(WIDE_CASES[name]) for name in ("width_768_packed", "width_768_decoding", "width_4096")
 }
 
 
@@ -104,3 +135,4 @@ QUICK_CASES: dict[str, Case] = {
     "llama_packed": Case(4096, _LLAMA, (777, 1, 0, 512, 130), packed=True, fp32_factors=True, frozen=_BASE),
     "bert_one_token": Case(768, _BERT, (1,) * 24, fp32_factors=True, frozen=_BASE),
 }
+QUICK_CASES["thin_llama_packed"] = thin(QUICK_CASES["llama_packed"])

@@ -2,17 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
 
-from m2a_kernels.checks.cases import CASES, Case
-from m2a_kernels.checks.problem import NotApplicable, Problem, Target, differentiate, make_problem, project, solve
+from m2a_kernels.checks.cases import CASES, Case, thin
+from m2a_kernels.checks.problem import (
+    NotApplicable,
+    Problem,
+    Target,
+    differentiate,
+    make_problem,
+    project,
+    solve,
+    tables_in,
+)
+
+Cases = Callable[[str], Case]
 
 
-def strided_inputs(target: Target) -> None:
+def strided_inputs(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     """Sliced and transposed arguments give exactly the result of contiguous ones."""
-    problem = make_problem(CASES["gates"], target)
+    problem = make_problem(case_of("gates"), target)
     expected = solve(problem, target)
     problem.x = _transposed(problem.x)
     problem.dys = [_sliced(dy) for dy in problem.dys]
@@ -21,7 +34,7 @@ def strided_inputs(target: Target) -> None:
     projection.weight, projection.bias = _sliced(projection.weight), _sliced(projection.bias)
     for lora in projection.lora:
         lora.a, lora.b = _transposed(lora.a), _sliced(lora.b)
-        lora.gate = None if lora.gate is None else _sliced(lora.gate)
+        lora.gate, lora.ids = (None if values is None else _sliced(values) for values in (lora.gate, lora.ids))
     for kron in projection.kron:
         kron.c, kron.d, kron.ids = _sliced(kron.c), _transposed(kron.d), _sliced(kron.ids).int()
     actual = solve(problem, target)
@@ -32,9 +45,9 @@ def strided_inputs(target: Target) -> None:
     _expect_same(actual, expected)
 
 
-def misaligned_inputs(target: Target) -> None:
+def misaligned_inputs(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     """Contiguous tensors may start anywhere in their storage, as they do in a flat buffer of parameters."""
-    problem = make_problem(CASES["padded"], target)
+    problem = make_problem(case_of("padded"), target)
     expected = solve(problem, target)
     problem.x, problem.dys = _shifted(problem.x), [_shifted(dy) for dy in problem.dys]
     projection = problem.projections[0]
@@ -48,24 +61,26 @@ def misaligned_inputs(target: Target) -> None:
         _expect_close(name, value, expected[name], target)
 
 
-def strided_tables(target: Target) -> None:
+def strided_tables(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     """A table may be some columns of a wider tensor, however aligned, or one row expanded to all ids."""
-    problem = make_problem(CASES["five_attributes"], target)
-    *sliced, expanded = terms = problem.projections[0].kron
-    expanded.d.detach()[1:] = expanded.d.detach()[0]
+    problem = make_problem(case_of("five_attributes"), target)
+    places = list(tables_in(problem))
+    *sliced, expanded = (getattr(term, factor).detach() for _, term, factor in places)
+    expanded[1:] = expanded[0]
     expected = solve(problem, target)
     margins = ((16, 32), (3, 13), (0, 1), (5, 2))  # the columns before and after: offsets and strides, even and odd
-    tables = [_columns_of_wider(term.d.detach(), *margin) for term, margin in zip(sliced, margins, strict=True)]
-    tables.append(_columns_of_wider(expanded.d.detach()[:1], 0, 5 * expanded.d[0].numel()).expand_as(expanded.d))
-    for index, (term, table) in enumerate(zip(terms, tables, strict=True)):
-        term.d = problem.leaves[f"0.kron{index}.d"] = table.detach().requires_grad_()
+    tables = [_columns_of_wider(table, *margin) for table, margin in zip(sliced, cycle(margins))]
+    tables.append(_columns_of_wider(expanded[:1], 0, 5 * expanded[0].numel()).expand_as(expanded))
+    for (name, term, factor), table in zip(places, tables, strict=True):
+        problem.leaves[name] = table.detach().requires_grad_()
+        setattr(term, factor, problem.leaves[name])
     for name, value in solve(problem, target).items():
         _expect_close(name, value, expected[name], target)
 
 
-def expanded_gradient(target: Target) -> None:
+def expanded_gradient(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     """`y.sum()` sends back a gradient whose strides are 0."""
-    problem = make_problem(CASES["padded"], target)
+    problem = make_problem(case_of("padded"), target)
     problem.dys = [torch.ones_like(dy) for dy in problem.dys]
     expected = solve(problem, target)
     problem.dys = [dy.new_ones(()).expand(dy.shape) for dy in problem.dys]
@@ -73,17 +88,17 @@ def expanded_gradient(target: Target) -> None:
         _expect_close(name, value, expected[name], target)
 
 
-def inputs_survive(target: Target) -> None:
+def inputs_survive(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     """Nothing that the caller owns is overwritten: the incoming gradient may also feed a residual branch."""
-    problem = make_problem(CASES["mixed_sources"], target)
+    problem = make_problem(case_of("mixed_sources"), target)
     owned = problem.leaves | {f"dy{number}": dy for number, dy in enumerate(problem.dys)}
     before = {name: tensor.detach().clone() for name, tensor in owned.items()}
     solve(problem, target)
     _expect_same(owned, before)
 
 
-def repeatable(target: Target) -> None:
-    problem = make_problem(CASES["long_packed"], target)
+def repeatable(target: Target, case_of: Cases = CASES.__getitem__) -> None:
+    problem = make_problem(case_of("long_packed"), target)
     _expect_same(solve(problem, target), solve(problem, target))
 
 
@@ -96,17 +111,17 @@ def repeatable_under_load(case: Case, target: Target) -> None:
         _expect_same(solve(problem, target), first)
 
 
-def without_gradients(target: Target) -> None:
+def without_gradients(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     """Inference, which keeps nothing for a backward pass, computes what training does."""
-    problem = make_problem(CASES["gates"], target)
+    problem = make_problem(case_of("gates"), target)
     expected = solve(problem, target)["0.y"]
     with torch.inference_mode():
         _expect_close("y", project(problem, target)[0], expected, target)
 
 
-def nan_stays_in_its_sample(target: Target) -> None:
+def nan_stays_in_its_sample(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     for name, bad in (("gates", slice(1, 2)), ("packed", slice(5, 6)), ("one_token", slice(2, 3))):
-        problem = make_problem(CASES[name], target)
+        problem = make_problem(case_of(name), target)
         expected = solve(problem, target)
         with torch.no_grad():
             problem.x[bad] = problem.dys[0][bad] = torch.nan
@@ -118,32 +133,33 @@ def nan_stays_in_its_sample(target: Target) -> None:
             _expect_same({key: actual[key]}, {key: expected[key]})
 
 
-def nan_in_unused_rows(target: Target) -> None:
+def nan_in_unused_rows(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     """Neither the first row nor the last stands in for id −1."""
-    problem = make_problem(replace(CASES["padded"], ids=(2, -1, 1, 2)), target)
+    problem = make_problem(replace(case_of("padded"), ids=(2, -1, 1, 2)), target)
     expected = solve(problem, target)
     with torch.no_grad():
-        for kron in problem.projections[0].kron:
-            kron.d[0] = kron.d[-1] = torch.nan
+        for _, term, factor in tables_in(problem):
+            getattr(term, factor)[[0, -1]] = torch.nan
     _expect_same(solve(problem, target), expected)
 
 
-def nan_stays_with_its_id(target: Target) -> None:
-    problem = make_problem(CASES["padded"], target)
+def nan_stays_with_its_id(target: Target, case_of: Cases = CASES.__getitem__) -> None:
+    """It reaches neither the other samples, nor the gradients of the table's other rows."""
+    problem = make_problem(case_of("padded"), target)
     expected = solve(problem, target)
-    kron = problem.projections[0].kron[0]
+    name, term, factor = next(tables_in(problem))
     with torch.no_grad():
-        kron.d[0] = torch.nan
-    actual, others = solve(problem, target), kron.ids != 0
-    for key in ("0.y", "x"):
+        getattr(term, factor)[0] = torch.nan
+    actual = solve(problem, target)
+    for key, others in (("0.y", term.ids != 0), ("x", term.ids != 0), (name, slice(1, None))):
         _expect_same({key: actual[key][others]}, {key: expected[key][others]})
 
 
-def autocast(target: Target) -> None:
+def autocast(target: Target, case_of: Cases = CASES.__getitem__) -> None:
     """Autocast on fp32 tensors computes in half precision, and every gradient stays fp32."""
     if target.dtype not in (torch.bfloat16, torch.float16):
         raise NotApplicable("autocast computes in half precision")
-    problem = make_problem(CASES["gates"], replace(target, dtype=torch.float32))
+    problem = make_problem(case_of("gates"), replace(target, dtype=torch.float32))
     expected = solve(problem, replace(target, backend="reference"))
     actual = _solve_in_autocast(problem, target)
     for name, value in actual.items():
@@ -158,7 +174,8 @@ def autocast(target: Target) -> None:
 
 
 HAZARDS: dict[str, Callable[[Target], None]] = {
-    check.__name__: check
+    prefix + check.__name__: partial(check, case_of=case_of)
+    for prefix, case_of in (("", CASES.__getitem__), ("thin_", lambda name: thin(CASES[name])))
     for check in (
         strided_inputs,
         misaligned_inputs,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 from unittest import SkipTest
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from m2a_kernels.checks.cases import Case
 from m2a_kernels.dispatch import record_backends
 from m2a_kernels.functional import m2a_projections
-from m2a_kernels.terms import Kron, LoRA, Projection
+from m2a_kernels.terms import KINDS, Kron, LoRA, Projection, tables_of
 
 TABLE_ROWS = 6  # No case uses the last row.
 _GATES = (1.0, 0.0, 0.5, 2.0, 0.0)
@@ -69,10 +70,13 @@ def make_problem(case: Case, target: Target, *, widen: bool = False, seed: int =
     for number, output in enumerate(case.outputs):
         lora, kron = [], []
         for index, rank in enumerate(output.ranks):
-            a = draw(f"{number}.lora{index}.a", rank, case.d_in, fan_in=case.d_in, dtype=factor_dtype)
-            b = draw(f"{number}.lora{index}.b", output.d_out, rank, fan_in=rank, dtype=factor_dtype)
+            tables = output.tables[index] if index < len(output.tables) else ""
+            of_a, of_b = ([TABLE_ROWS] * (factor in tables) for factor in "ab")
+            a = draw(f"{number}.lora{index}.a", *of_a, rank, case.d_in, fan_in=case.d_in, dtype=factor_dtype)
+            b = draw(f"{number}.lora{index}.b", *of_b, output.d_out, rank, fan_in=rank, dtype=factor_dtype)
+            ids = cycle(case.ids, index + number + 2) if tables else None
             gate = cycle(_GATES, number) if index in output.gated else None
-            lora.append(LoRA(a, b, 0.5 + index / 4, output.dropout, gate))
+            lora.append(LoRA(a, b, 0.5 + index / 4, output.dropout, gate, ids))
         for index, (p, q, m, n) in enumerate(output.kron):
             c = draw(f"{number}.kron{index}.c", p, m, fan_in=p, dtype=factor_dtype)
             d = draw(f"{number}.kron{index}.d", TABLE_ROWS, q, n, fan_in=q, dtype=factor_dtype)
@@ -90,6 +94,13 @@ def make_problem(case: Case, target: Target, *, widen: bool = False, seed: int =
         problem.projections.append(projection)
         problem.dys.append(draw("", *lead, output.d_out))
     return problem
+
+
+def tables_in(problem: Problem) -> Iterator[tuple[str, Any, str]]:
+    """Yield each table of the first projection: its name among the leaves, its term, and its name there."""
+    for kind in KINDS:
+        for index, term in enumerate(getattr(problem.projections[0], kind)):
+            yield from ((f"0.{kind}{index}.{factor}", term, factor) for factor in tables_of(term))
 
 
 def differentiate(problem: Problem, forward: Callable[[], list[Tensor]]) -> dict[str, Tensor]:

@@ -44,7 +44,7 @@ def test_opcheck(case):
 
 def test_opcheck_of_the_range_checks():
     for op, arguments in [
-        (torch.ops.m2a.checked_ids.default, (torch.tensor([1, -1]), 2, 0)),
+        (torch.ops.m2a.checked_ids.default, (torch.tensor([1, -1]), 2, "kron[0]")),
         (torch.ops.m2a.sample_of_token.default, (torch.tensor([0, 2, 5]), 5)),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
