@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from m2a.wrapper import checkpoint, from_peft, hub, merging, resuming, saving, weights, wrapping
+from m2a.wrapper import checkpoint, from_peft, hub, merging, resuming, saving, to_peft, weights, wrapping
 from m2a.wrapper.checkpoint import Checkpoint, Description, Frozen
 from m2a.wrapper.compat import execution_device, plain_name, preparing_for_fsdp, uncompiled
 from m2a.wrapper.id_names import IdNames
@@ -162,7 +162,7 @@ class Persistence(Parts):
         """Write the general view as a LoRA checkpoint for `peft.PeftModel.from_pretrained`."""
         self._reshard()
         backbone, writes = uncompiled(self.backbone), is_first_rank() or not weights.has_shards(self)
-        merging.export_peft(backbone, self.m2a_config, self._plan.head, Path(folder), writes=writes)
+        to_peft.export_peft(backbone, self.m2a_config, self._plan.head, Path(folder), writes=writes)
         if frozen := self._origin.frozen(self, self._kept(), every_rank=True, writes=writes):
             warnings.warn(
                 f"{min(frozen)} is not as in the backbone's checkpoint, and a LoRA cannot hold it. "
