@@ -26,7 +26,9 @@ class M2AConfig:
             each projection maps them to its D.
         coarse_targets, fine_targets: module names, or their last dotted parts. None means the paper's: query, value
             and the first feed-forward layer for coarse; query and value for fine. An empty list means none.
-        factor_shapes: (p, q, m, n) by target name, where C is [p, m] and D is [q, n]
+        kron_side: the most that q = m may be, where C is [p, m] and D is [q, n]. One id's term has rank q². None means
+            the paper's shapes, which are nearly square.
+        factor_shapes: (p, q, m, n) by target name, in place of what `kron_side` gives
         fine_scale: 1/(2K) for K attributes, unless given
         general_scale: `fine_scale`, unless given
         dropout: on the input of each LoRA, in training mode
@@ -49,6 +51,7 @@ class M2AConfig:
     id_dim: int = 16
     coarse_targets: Sequence[str] | None = None
     fine_targets: Sequence[str] | None = None
+    kron_side: int | None = None
     factor_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     coarse_scale: float = 0.5
     fine_scale: float | None = None
@@ -71,6 +74,7 @@ class M2AConfig:
 
         self.rank = _positive("rank", self.rank)
         self.id_dim = _positive("id_dim", self.id_dim)
+        self.kron_side = None if self.kron_side is None else _positive("kron_side", self.kron_side)
         check_choice("storage", self.storage, STORAGES)
         check_choice("unknown", self.unknown, UNKNOWN)
         check_choice("coarse", self.coarse, ("lora", "kron"))

@@ -1,5 +1,6 @@
 """Choose the layers to adapt and the task head, and refuse layers whose adapters could not be right."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -193,15 +194,14 @@ def _body(model: Any, layers: Modules, config: M2AConfig) -> set[str]:
 def _describe(modules: Modules, config: M2AConfig, fine: set[str], coarse: set[str], fused: set[str]) -> list[Target]:
     _named("factor_shapes", list(config.factor_shapes), fine | coarse)
     targets, towers = [], structure.in_towers(modules) & fine
-    for name, layer in modules.items():
-        if name in fine or name in coarse:
-            d_in, d_out = widths(layer)
-            d_out = d_in if name in fused else d_out
-            target = Target(
-                name, d_in, d_out, name in fused, name in coarse, name in fine, _shape(name, d_in, d_out, config)
-            )
-            target.in_tower, target.time_major = name in towers, structure.is_time_major(name, modules)
-            targets.append(target)
+    sizes = {name: widths(layer) for name, layer in modules.items() if name in fine or name in coarse}
+    sizes |= {name: (sizes[name][0],) * 2 for name in fused & sizes.keys()}
+    with_kron = {name: sizes[name] for name in (sizes if config.coarse == "kron" else fine)}
+    for name, (d_in, d_out) in sizes.items():
+        shape = _shape(name, d_in, d_out, config, with_kron)
+        target = Target(name, d_in, d_out, name in fused, name in coarse, name in fine, shape)
+        target.in_tower, target.time_major = name in towers, structure.is_time_major(name, modules)
+        targets.append(target)
     return targets
 
 
@@ -217,10 +217,19 @@ def _summary(names: Iterable[str]) -> list[str]:
     return sorted({re.sub(r".*\.\d+\.", "", name) for name in names} - {""})
 
 
-def _shape(name: str, d_in: int, d_out: int, config: M2AConfig) -> tuple[int, int, int, int]:
+def _shape(
+    name: str, d_in: int, d_out: int, config: M2AConfig, with_kron: Mapping[str, tuple[int, int]]
+) -> tuple[int, int, int, int]:
+    """`with_kron` has the widths of every layer that gets a Kronecker term."""
     patterns = [pattern for pattern in config.factor_shapes if matches(name, [pattern])]
-    if not patterns:
+    if not patterns and config.kron_side is None:
         return factor_shapes(d_in, d_out)
+    if not patterns:  # Projections of one input share (p, q), so that one product gives Cᵀ X for all.
+        path, dot, leaf = name.rpartition(".")
+        siblings = [path + dot + other for leaves in _SIBLINGS if leaf in leaves for other in leaves]
+        outs = [out for width, out in (with_kron[each] for each in siblings if each in with_kron) if width == d_in]
+        p, q, m, _ = factor_shapes(d_in, math.gcd(d_out, *outs), config.kron_side)
+        return p, q, m, d_out // m
     p, q, m, n = config.factor_shapes[max(patterns, key=len)]
     if (p * q, m * n) != (d_in, d_out):
         raise ValueError(
