@@ -9,8 +9,14 @@ struct Factors {
     }
     if (lora.empty()) return;
     run_workers(blocks.workers, [&](int worker) {
-      for (const LoraFactors<T>& factors : lora) factors.fill(worker, blocks.workers);
+      for (const LoraFactors<T>& factors : lora) factors.fill_shared(worker, blocks.workers);
     });
+  }
+
+  std::vector<LoraFactors<T>> lora_for_worker(Scratch& scratch) const {
+    std::vector<LoraFactors<T>> own;
+    for (const LoraFactors<T>& factors : lora) own.push_back(factors.for_worker(scratch));
+    return own;
   }
 
   std::vector<LoraFactors<T>> lora;

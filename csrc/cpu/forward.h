@@ -11,6 +11,7 @@ void forward(const AdapterParams& params) {
     Scratch scratch;
     const BlockSums<T> sums(params, blocks, params.d_out, scratch);
     LoraBlock<T> selected(params, blocks, scratch);
+    std::vector<LoraFactors<T>> loras = factors.lora_for_worker(scratch);
     std::vector<KronForward<T>> krons;
     for (const KronStack<T>& stack : factors.kron) krons.push_back(KronForward<T>(stack, scratch));
 
@@ -25,13 +26,16 @@ void forward(const AdapterParams& params) {
         }
         accumulate = true;
       }
-      for (const LoraFactors<T>& lora : factors.lora) {
+      for (LoraFactors<T>& lora : loras) {
         if (!lora.shrinks) continue;
-        if (selected.select(lora.term, block) > 0) {
-          const Matrix<float> hidden = selected.shrink(selected.rows(x, params.d_in, true), lora.shrinking);
-          if (lora.expands) selected.expand(hidden, lora.expanding, y, params.d_out, false);
-        }
-        if (lora.term.hidden) selected.save(block);
+        selected.each_run(lora.term, block, [&](int64_t id, int64_t first) {
+          if (selected.count() > 0) {
+            lora.gather(id);
+            const Matrix<float> hidden = selected.shrink(selected.rows(x, params.d_in, true), lora.shrinking);
+            if (lora.expands) selected.expand(hidden, lora.expanding, y + first * params.d_out, params.d_out, false);
+          }
+          if (lora.term.hidden) selected.save(static_cast<T*>(lora.term.hidden));
+        });
       }
       sums.close(block);
     }

@@ -10,6 +10,7 @@ namespace {
 #include "operands.h"
 #include "gemm.h"
 #include "lora.h"
+#include "lora_grads.h"
 #include "kron.h"
 #include "block.h"
 #include "forward.h"

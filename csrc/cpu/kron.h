@@ -224,7 +224,7 @@ class KronBackward {
   float *c_along_, *rows_, *middle_, *left_spare_, *right_spare_, *block_dc_;
 };
 
-// Writes this worker's share of term k's gradients: dC, and a range of the table's rows, each summed in token order.
+// Writes this worker's share of term k's gradients: dC, and some of the table's rows, each summed in token order.
 template <class T>
 void write_kron_grads(const KronStack<T>& s, const KronSums<T>& sums, int64_t k, const Blocks& blocks, int worker) {
   const KronTerm& term = s.terms[k];
@@ -241,19 +241,19 @@ void write_kron_grads(const KronStack<T>& s, const KronSums<T>& sums, int64_t k,
   }
   if (!term.dd) return;
 
-  const int64_t size = s.q * s.n, first = term.rows * worker / blocks.workers;
-  const int64_t end = term.rows * (worker + 1) / blocks.workers;
-  const std::vector<std::pair<int64_t, int64_t>> order = pieces_by_id(blocks, term.ids);
+  const int64_t size = s.q * s.n;
+  const IdGroups groups(blocks, term.ids);
   float* total = scratch.floats(size);
   with_factor<T>(s.factor_dtype, term.dd, [&](auto* dd) {
-    std::memset(dd + first * size, 0, (end - first) * size * sizeof(*dd));
-    for (size_t i = 0; i < order.size(); ++i) {
-      const int64_t id = order[i].first;
-      if (id < first || id >= end) continue;
-      if (i == 0 || order[i - 1].first != id) std::fill_n(total, size, 0.0f);
-      const float* part = sums.dd + order[i].second * sums.dd_size + k * padded(s.n);
-      for (int64_t j = 0; j < s.q; ++j) add(total + j * s.n, part + j * s.count * padded(s.n), s.n);
-      if (i + 1 == order.size() || order[i + 1].first != id) convert(dd + id * size, total, size, term.scale);
+    groups.zero_unused(dd, term.rows, size * sizeof(*dd), worker);
+    for (size_t i = worker; i < groups.groups.size(); i += blocks.workers) {
+      const IdGroups::Group& group = groups.groups[i];
+      std::fill_n(total, size, 0.0f);
+      for (int64_t index = group.first; index < group.end; ++index) {
+        const float* part = sums.dd + groups.order[index] * sums.dd_size + k * padded(s.n);
+        for (int64_t j = 0; j < s.q; ++j) add(total + j * s.n, part + j * s.count * padded(s.n), s.n);
+      }
+      convert(dd + group.id * size, total, size, term.scale);
     }
   });
 }

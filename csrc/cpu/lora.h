@@ -1,4 +1,5 @@
-// One LoRA term on one block of tokens. Tokens whose gate is 0 are left out before any product.
+// One LoRA term on one block of tokens, or with ids on each run of tokens that share one. Tokens whose gate is 0 or
+// whose id is −1 are left out before any product.
 
 // The mask of m2a_kernels/dropout.py.
 template <class U>
@@ -35,42 +36,66 @@ class LoraBlock {
     spare_ = scratch.floats(wide);
   }
 
-  // Lists the block's tokens whose gate is not 0, and returns their number.
-  int64_t select(const LoraTerm& term, int64_t block) {
-    term_ = &term;
-    start_ = blocks_.start(block);
-    tokens_.clear();
-    scales_.clear();
-    for (int64_t index = blocks_.first_piece[block]; index < blocks_.first_piece[block + 1]; ++index) {
-      const Piece& piece = blocks_.pieces[index];
-      const float gate = term.gate ? term.gate[piece.sample] : 1.0f;
-      for (int64_t i = 0; i < piece.count && gate != 0; ++i) {
-        tokens_.push_back(piece.start + i);
-        scales_.push_back(term.scale * gate);
+  // Selects each run of the block in turn, and calls body with its id and the place of its first token in the block.
+  template <class Body>
+  M2A_INLINE void each_run(const LoraTerm& term, int64_t block, Body body) {
+    const Piece* piece = blocks_.pieces.data() + blocks_.first_piece[block];
+    const Piece* const last = blocks_.pieces.data() + blocks_.first_piece[block + 1];
+    while (piece != last) {
+      const int64_t id = term.ids ? term.ids[piece->sample] : 0;
+      clear(term);
+      for (start_ = piece->start; piece != last && (!term.ids || term.ids[piece->sample] == id); ++piece) {
+        if (id >= 0) select(*piece);
+        end_ = piece->start + piece->count;
       }
+      body(id, start_ - blocks_.start(block));
     }
-    count_ = tokens_.size();
-    consecutive_ = count_ > 0 && tokens_.back() - tokens_[0] + 1 == count_;
-    return count_;
   }
 
-  // The selected rows of a [tokens, cols] tensor. A copy lasts until the next one is made.
-  Matrix<T> rows(const void* tensor, int64_t cols, bool dropout) {
-    const T* from = static_cast<const T*>(tensor);
+  void clear(const LoraTerm& term) {
+    term_ = &term;
+    tokens_.clear();
+    scales_.clear();
+    count_ = 0;
+  }
+
+  // Adds the piece's tokens, unless their gate is 0. Pieces come in order, with at most a block's tokens in all.
+  void select(const Piece& piece) {
+    const float gate = term_->gate ? term_->gate[piece.sample] : 1.0f;
+    if (gate == 0) return;
+    for (int64_t i = 0; i < piece.count; ++i) {
+      tokens_.push_back(piece.start + i);
+      scales_.push_back(term_->scale * gate);
+    }
+    count_ = tokens_.size();
+    consecutive_ = tokens_.back() - tokens_[0] + 1 == count_;
+  }
+
+  int64_t count() const { return count_; }
+
+  // Columns `first` to `first + cols` of the selected rows of a [tokens, width] tensor. A copy lasts until the next.
+  template <class Element = T>
+  Matrix<Element> rows(const void* tensor, int64_t width, bool dropout, int64_t first, int64_t cols) {
+    const Element* from = static_cast<const Element*>(tensor) + first;
     dropout = dropout && term_->drop_threshold;
-    if (consecutive_ && !dropout) return dense(from + tokens_[0] * cols, count_, cols);
-    T* to = reinterpret_cast<T*>(copied_);
+    if (consecutive_ && !dropout) return {from + tokens_[0] * width, count_, cols, width};
+    Element* to = reinterpret_cast<Element*>(copied_);
     for (int64_t i = 0; i < count_; ++i) {
-      const T* row = from + tokens_[i] * cols;
+      const Element* row = from + tokens_[i] * width;
       if (dropout) {
         const RowMask mask(*term_, tokens_[i]);
         for (int64_t j = 0; j < cols; j += kLanes)
-          store(to + i * cols + j, mask.apply(load(row + j, cols - j), j), cols - j);
+          store(to + i * cols + j, mask.apply(load(row + j, cols - j), first + j), cols - j);
       } else {
-        std::memcpy(to + i * cols, row, cols * sizeof(T));
+        std::memcpy(to + i * cols, row, cols * sizeof(Element));
       }
     }
-    return dense<T>(to, count_, cols);
+    return dense<Element>(to, count_, cols);
+  }
+
+  template <class Element = T>
+  Matrix<Element> rows(const void* tensor, int64_t width, bool dropout) {
+    return rows<Element>(tensor, width, dropout, 0, width);
   }
 
   // thin = scale · gate · wide · factor
@@ -82,7 +107,7 @@ class LoraBlock {
     return {thin, count_, rank, stride};
   }
 
-  // Adds narrow · factor to the selected rows of the block's [size, cols] sums.
+  // Adds narrow · factor to the selected rows of the sums, which start at the run's first token.
   void expand(Matrix<float> narrow, const Panels& factor, float* sums, int64_t cols, bool dropout) {
     dropout = dropout && term_->drop_threshold;
     const bool direct = consecutive_ && !dropout;
@@ -102,13 +127,12 @@ class LoraBlock {
     }
   }
 
-  // Keeps the rank-sized product for the backward pass, with zeros for the tokens left out.
-  void save(int64_t block) {
+  // Keeps the run's rank-sized product in a [tokens, rank] tensor, with zeros for the tokens left out.
+  template <class Element>
+  void save(Element* to) {
     const int64_t rank = term_->rank;
-    T* hidden = static_cast<T*>(term_->hidden);
-    if (count_ < blocks_.length(block))
-      std::memset(hidden + start_ * rank, 0, blocks_.length(block) * rank * sizeof(T));
-    for (int64_t i = 0; i < count_; ++i) convert(hidden + tokens_[i] * rank, thin + i * padded(rank), rank);
+    if (count_ < end_ - start_) std::memset(to + start_ * rank, 0, (end_ - start_) * rank * sizeof(Element));
+    for (int64_t i = 0; i < count_; ++i) convert(to + tokens_[i] * rank, thin + i * padded(rank), rank);
   }
 
   float *thin = nullptr, *thin_spare = nullptr, *panel = nullptr;
@@ -119,35 +143,61 @@ class LoraBlock {
   float *copied_ = nullptr, *spare_ = nullptr;
   std::vector<int64_t> tokens_;
   std::vector<float> scales_;
-  int64_t start_ = 0, count_ = 0;
+  int64_t start_ = 0, end_ = 0, count_ = 0;
   bool consecutive_ = false;
 };
 
-// A term's factors as right operands: Aᵀ and Bᵀ going forward, B and A going backward.
+// A term's factors as right operands: Aᵀ and Bᵀ going forward, B and A going backward. Shared factors are filled once
+// for all workers. A table's row is gathered by each worker, into its own copy of this.
 template <class T>
 struct LoraFactors {
   LoraFactors(const AdapterParams& params, const LoraTerm& term, bool forward, Scratch& scratch)
       : params(params), term(term), forward(forward), expands(params.out && !term.merged) {
-    shrinks = expands || (forward ? term.hidden : term.da);
-    if (shrinks) shrinking = Panels(scratch, forward ? params.d_in : params.d_out, term.rank);
-    if (expands) expanding = Panels(scratch, term.rank, forward ? params.d_out : params.d_in);
+    shrinks = expands || (forward ? term.hidden : term.a.grad);
+    allocate(false, scratch);
   }
 
-  void fill(int worker, int workers) const {
-    if (forward ? shrinks : expands) {
-      with_factor<T>(params.factor_dtype, term.a, [&](auto* a) {
-        (forward ? shrinking : expanding).fill(dense(a, term.rank, params.d_in), forward, worker, workers);
-      });
-    }
-    if (forward ? expands : shrinks) {
-      with_factor<T>(params.factor_dtype, term.b, [&](auto* b) {
-        (forward ? expanding : shrinking).fill(dense(b, params.d_out, term.rank), forward, worker, workers);
-      });
-    }
+  LoraFactors for_worker(Scratch& scratch) const {
+    LoraFactors own = *this;
+    own.allocate(true, scratch);
+    return own;
+  }
+
+  void fill_shared(int worker, int workers) const { fill(false, 0, worker, workers); }
+
+  void gather(int64_t id) {
+    if (term.ids && std::exchange(gathered_, id) != id) fill(true, id, 0, 1);
   }
 
   const AdapterParams& params;
   const LoraTerm& term;
   bool forward, expands, shrinks;
   Panels shrinking, expanding;
+
+ private:
+  void allocate(bool tables, Scratch& scratch) {
+    if (shrinks && (forward ? term.a : term.b).is_table == tables) {
+      shrinking = Panels(scratch, forward ? params.d_in : params.d_out, term.rank);
+    }
+    if (expands && (forward ? term.b : term.a).is_table == tables) {
+      expanding = Panels(scratch, term.rank, forward ? params.d_out : params.d_in);
+    }
+  }
+
+  void fill(bool tables, int64_t id, int worker, int workers) const {
+    if (term.a.is_table == tables && (forward ? shrinks : expands)) {
+      with_factor<T>(params.factor_dtype, term.a.data, [&](auto* a) {
+        (forward ? shrinking : expanding)
+            .fill(dense(a + id * term.a.row_stride, term.rank, params.d_in), forward, worker, workers);
+      });
+    }
+    if (term.b.is_table == tables && (forward ? expands : shrinks)) {
+      with_factor<T>(params.factor_dtype, term.b.data, [&](auto* b) {
+        (forward ? expanding : shrinking)
+            .fill(dense(b + id * term.b.row_stride, params.d_out, term.rank), forward, worker, workers);
+      });
+    }
+  }
+
+  int64_t gathered_ = -1;
 };

@@ -21,13 +21,19 @@ struct GemmParams {
   bool accumulate;
 };
 
+struct LoraFactor {
+  const void* data;
+  void* grad;          // contiguous; null when not wanted
+  bool is_table;       // with a row for each id
+  int64_t row_stride;  // of a table
+};
+
 struct LoraTerm {
-  const void* a;      // [rank, d_in]
-  const void* b;      // [d_out, rank]
-  const float* gate;  // [samples] or null
-  void* hidden;       // [tokens, rank]: scale · gate · dropout(x) Aᵀ; null when no backward pass follows
-  void* da;           // null when not wanted
-  void* db;
+  LoraFactor a, b;     // [rank, d_in] and [d_out, rank], or tables of those
+  const float* gate;   // [samples] or null
+  const int64_t* ids;  // [samples], checked; null when both factors are shared
+  int64_t rows;        // of the tables
+  void* hidden;        // [tokens, rank]: scale · gate · dropout(x) Aᵀ; null when no backward pass follows
   int64_t rank;
   float scale;  // already divided by 1 − dropout
   uint64_t seed;

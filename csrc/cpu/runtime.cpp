@@ -108,14 +108,32 @@ std::vector<std::vector<KronTerm>> stack_terms(const std::vector<KronTerm>& term
   return stacks;
 }
 
-std::vector<std::pair<int64_t, int64_t>> pieces_by_id(const Blocks& blocks, const int64_t* ids) {
-  std::vector<std::pair<int64_t, int64_t>> order;
-  for (size_t piece = 0; piece < blocks.pieces.size(); ++piece) {
-    const int64_t id = ids[blocks.pieces[piece].sample];
-    if (id >= 0) order.emplace_back(id, piece);
+IdGroups::IdGroups(const Blocks& blocks, const int64_t* ids, const float* gate, bool apart) : blocks(blocks) {
+  std::vector<std::pair<int64_t, int64_t>> sorted;
+  for (size_t index = 0; index < blocks.pieces.size(); ++index) {
+    const int64_t sample = blocks.pieces[index].sample;
+    if (ids[sample] >= 0 && !(gate && gate[sample] == 0)) sorted.emplace_back(apart ? ids[sample] : 0, index);
   }
-  std::sort(order.begin(), order.end());
-  return order;
+  std::sort(sorted.begin(), sorted.end());
+  order.reserve(sorted.size());
+  for (const auto& [id, index] : sorted) {
+    const int64_t place = order.size();
+    if (groups.empty() || groups.back().id != id) groups.push_back({id, place, place, 0});
+    order.push_back(index);
+    groups.back().end = place + 1;
+    groups.back().tokens += blocks.pieces[index].count;
+    tokens += blocks.pieces[index].count;
+  }
+}
+
+void IdGroups::zero_unused(void* table, int64_t rows, int64_t row_bytes, int worker) const {
+  int64_t row = rows * worker / blocks.workers;
+  const int64_t end = rows * (worker + 1) / blocks.workers;
+  for (size_t i = 0; i <= groups.size() && row < end; ++i) {
+    const int64_t used = i < groups.size() ? std::min(groups[i].id, end) : end;
+    if (used > row) std::memset(static_cast<char*>(table) + row * row_bytes, 0, (used - row) * row_bytes);
+    row = std::max(row, used + 1);
+  }
 }
 
 }  // namespace m2a

@@ -82,7 +82,23 @@ struct Blocks {
 // Kronecker terms of equal shape, which take one pair of products together.
 std::vector<std::vector<KronTerm>> stack_terms(const std::vector<KronTerm>& terms);
 
-// The pieces whose id is known, as (id, piece), sorted.
-std::vector<std::pair<int64_t, int64_t>> pieces_by_id(const Blocks& blocks, const int64_t* ids);
+// The pieces that a term applies to, by id and then in token order: the order in which a table's gradient is summed.
+struct IdGroups {
+  struct Group {
+    int64_t id, first, end, tokens;  // its pieces are order[first] to order[end − 1]
+  };
+
+  // `gate` may be null. Without `apart`, all known ids count as 0.
+  IdGroups(const Blocks& blocks, const int64_t* ids, const float* gate = nullptr, bool apart = true);
+
+  const Piece& piece(int64_t index) const { return blocks.pieces[order[index]]; }
+  // Clears this worker's share of the rows that no group has.
+  void zero_unused(void* table, int64_t rows, int64_t row_bytes, int worker) const;
+
+  const Blocks& blocks;
+  std::vector<int64_t> order;
+  std::vector<Group> groups;
+  int64_t tokens = 0;
+};
 
 }  // namespace m2a

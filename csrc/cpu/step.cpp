@@ -17,6 +17,10 @@ struct Words {
     return value;
   }
 
+  LoraFactor factor(Place place, Place grad, Place stride) const {
+    return {pointer(place), pointer(grad), stride >= 0, stride < 0 ? 0 : data[stride]};
+  }
+
   const int64_t* data;
 };
 
@@ -65,9 +69,10 @@ void run_step(const Step& step, const int64_t* data, const Kernels& kernels, boo
   const LoraStep* lora = reinterpret_cast<const LoraStep*>(&step + 1);
   params.lora.reserve(step.loras);
   for (int64_t i = 0; i < step.loras; ++i, ++lora) {
-    params.lora.push_back({words.pointer(lora->a), words.pointer(lora->b), words.pointer<float>(lora->gate),
-                           hidden ? hidden + lora->ranks_before * bytes_a_rank : nullptr, words.pointer(lora->da),
-                           words.pointer(lora->db), lora->rank,
+    params.lora.push_back({words.factor(lora->a, lora->da, lora->a_stride),
+                           words.factor(lora->b, lora->db, lora->b_stride), words.pointer<float>(lora->gate),
+                           words.pointer<int64_t>(lora->ids), lora->rows < 0 ? 0 : data[lora->rows],
+                           hidden ? hidden + lora->ranks_before * bytes_a_rank : nullptr, lora->rank,
                            static_cast<float>(words.real(lora->scale) / lora->kept), seeds ? seeds[lora->number] : 0,
                            static_cast<uint32_t>(lora->drop_threshold), merged && lora->mergeable});
   }

@@ -16,7 +16,8 @@ using Place = int64_t;
 enum : Place { kTokens, kSamples, kSeqLen };
 
 struct LoraStep {
-  Place a, b, gate, da, db, scale;
+  Place a, b, gate, ids, da, db, scale;
+  Place rows, a_stride, b_stride;  // of the tables: a shared factor has no stride
   int64_t rank;
   int64_t ranks_before;  // in the call: each term has a [tokens, rank] part of `hidden`
   int64_t number;        // in the call, and so among its seeds

@@ -21,7 +21,7 @@ from m2a_kernels.call import Batch, ProjectionShape
 from m2a_kernels.compat import cpu_has_matrix_units
 from m2a_kernels.dropout import drop_threshold
 from m2a_kernels.form import Form
-from m2a_kernels.terms import LoRA, Term
+from m2a_kernels.terms import LoRA, Term, tables_of, thin_rank
 
 _library = importlib.util.find_spec("m2a_kernels._cpu")
 if _library is None or _library.origin is None:
@@ -100,7 +100,7 @@ class _Pass:
         self.form, self.backward, projections = form, backward, form.call.projections
         self.hidden = len(form.tensors) + len(projections) if keep else None
         self.weights = [form.slot(each.weight) for each in projections if each.weight is not None]
-        self.tables = [form.slot(term.d) for each in projections for term in each.kron]
+        self.tables = [form.slot(getattr(term, name)) for term in form.call.terms for name in tables_of(term)]
         self.first_stride = 3 + len(form.tensors) + len(projections) + keep + (len(form.wanted) if backward else 0)
         self.first_rows = self.first_stride + 2 * len(self.weights)
         self.first_scalar = self.first_rows + 2 * len(self.tables)
@@ -123,6 +123,13 @@ class _Pass:
     def grad(self, tensor: Tensor) -> int | None:
         place = self.form.grad(tensor) if self.backward else None
         return None if place is None or self.hidden is None else self.hidden + 1 + place
+
+    def rows(self, factor: Tensor) -> tuple[int, int]:
+        """Return the places of a table's number of rows and of its row stride; -1 for a shared factor."""
+        if factor.ndim == 2:
+            return -1, -1
+        place = self.first_rows + 2 * self.tables.index(self.form.slot(factor))
+        return place, place + 1
 
     def _words(self, batch: Batch, memory: list[Tensor]) -> bytes:
         numbers: list[int] = []
@@ -156,19 +163,20 @@ class _Step:
         )
         self._mergeable = []
         for term in projection.lora:
-            index, plain = call.loras.index(term), term.gate is None and term.dropout == 0
+            index, plain = call.loras.index(term), term.gate is None and term.ids is None and term.dropout == 0
+            (a_rows, a_stride), (b_rows, b_stride) = whole.rows(term.a), whole.rows(term.b)
             self.plan += _packed(
-                *_places(slot(term.a), slot(term.b), slot(term.gate), whole.grad(term.a), whole.grad(term.b)),
-                *(whole.first_scalar + form.scale(term), len(term.a), sum(len(t.a) for t in call.loras[:index])),
+                *_places(*map(slot, (term.a, term.b, term.gate, term.ids)), whole.grad(term.a), whole.grad(term.b)),
+                *(whole.first_scalar + form.scale(term), max(a_rows, b_rows), a_stride, b_stride),
+                *(thin_rank(term), sum(map(thin_rank, call.terms[: call.terms.index(term)]))),
                 *(index, drop_threshold(term.dropout), plain),
             )
             self.plan += struct.pack("d", 1 - term.dropout)
             self._mergeable += [(slot(term.a), slot(term.b), form.scale(term))] if plain else []
         for kron in projection.kron:
-            rows = whole.first_rows + 2 * whole.tables.index(slot(kron.d))
             self.plan += _packed(
                 *_places(slot(kron.c), slot(kron.d), slot(kron.ids), whole.grad(kron.c), whole.grad(kron.d)),
-                *(whole.first_scalar + form.scale(kron), rows, rows + 1, *kron.c.shape, *kron.d.shape[1:]),
+                *(whole.first_scalar + form.scale(kron), *whole.rows(kron.d), *kron.c.shape, *kron.d.shape[1:]),
             )
         # Merging takes r·d_in·d_out multiplications in each pass, and saves tokens·r·d_out or tokens·r·d_in. In half
         # precision it would round away an update that is small beside the weight.

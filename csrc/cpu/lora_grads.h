@@ -1,0 +1,146 @@
+// The gradients of a LoRA term's factors.
+//
+// Without ids they are summed block by block, while x and dy are in the cache. With ids, a sum for each sample would be
+// as large as its factors, so only g is kept, and a second pass goes through the tokens id by id.
+
+// Each worker's own sum of one LoRA factor's gradient. They are added in a fixed order at the end.
+struct WorkerSums {
+  WorkerSums(void* grad, int64_t size, int workers, Scratch& scratch)
+      : grad(grad), size(size), data(grad ? scratch.floats(workers * padded(size)) : nullptr), started(workers, 0) {}
+
+  float* of(int worker) const { return data + worker * padded(size); }
+  // Tells whether there is anything to add to, which saves clearing the sums first.
+  bool resume(int worker) { return std::exchange(started[worker], 1); }
+
+  template <class T>
+  void write(Dtype dtype, int worker) const {
+    if (!grad) return;
+    const int64_t workers = started.size(), share = padded(ceil_div(size, workers));
+    const int64_t end = std::min(size, (worker + 1) * share);
+    with_factor<T>(dtype, grad, [&](auto* out) {
+      for (int64_t i = worker * share; i < end; i += kLanes) {
+        Vec total = {};
+        for (int other = 0; other < workers; ++other) {
+          if (started[other]) total += load(of(other) + i, end - i);
+        }
+        store(out + i, total, end - i);
+      }
+    });
+  }
+
+  void* grad;
+  int64_t size;
+  float* data;
+  std::vector<char> started;
+};
+
+// The sums over tokens copy a panel of the wide operand at a time: at its own stride it would thrash the L1 cache.
+
+// db [dy.cols, rank] (+)= dyᵀ h
+template <class T>
+void sum_db(Matrix<T> dy, Words hidden, int64_t rank, Word* panel, float* db, bool accumulate) {
+  for (int64_t col = 0; col < dy.cols; col += kPanel) {
+    const int64_t cols = std::min<int64_t>(kPanel, dy.cols - col);
+    copy_down(dy.part(0, dy.rows, col, cols), panel, kPanel);
+    multiply({{panel, 1, kPanel}, {hidden.data, hidden.stride}, db + col * rank, rank, cols, rank, words(dy.rows),
+              accumulate});
+  }
+}
+
+// da [rank, x.cols] (+)= gᵀ x
+template <class T>
+void sum_da(Matrix<T> x, Words g, int64_t rank, Word* panel, float* da, bool accumulate) {
+  for (int64_t col = 0; col < x.cols; col += kPanel) {
+    const int64_t cols = std::min<int64_t>(kPanel, x.cols - col);
+    copy_down(x.part(0, x.rows, col, cols), panel, kPanel);
+    multiply({{g.data, 1, g.stride}, {panel, kPanel}, da + col, x.cols, rank, cols, words(x.rows), accumulate});
+  }
+}
+
+template <class T>
+class LoraGrads {
+ public:
+  LoraGrads(const AdapterParams& params, const LoraTerm& term, const Blocks& blocks, Scratch& scratch)
+      : params_(params),
+        term_(term),
+        blocks_(blocks),
+        da_(term.ids ? nullptr : term.a.grad, term.rank * params.d_in, blocks.workers, scratch),
+        db_(term.ids ? nullptr : term.b.grad, term.rank * params.d_out, blocks.workers, scratch),
+        g_(term.ids && term.a.grad ? scratch.floats(params.tokens * term.rank) : nullptr) {}
+
+  // Adds the selected run's part to dx, which starts at its first token, and to the sums.
+  void run(const LoraFactors<T>& lora, LoraBlock<T>& selected, float* dx, int worker) {
+    const int64_t rank = term_.rank;
+    const Words h = db_.grad ? hidden(selected) : Words{};
+    const Matrix<T> dy = selected.rows(params_.dy, params_.d_out, false);
+    if (db_.grad) sum_db(dy, h, rank, selected.panel, db_.of(worker), db_.resume(worker));
+    if (!lora.shrinks) return;
+    const Matrix<float> g = selected.shrink(dy, lora.shrinking);
+    if (lora.expands) selected.expand(g, lora.expanding, dx, params_.d_in, true);
+    if (g_) selected.save(g_);
+    if (!da_.grad) return;
+    const Words left = view_down(g, selected.thin_spare);
+    sum_da(selected.rows(params_.x, params_.d_in, true), left, rank, selected.panel, da_.of(worker),
+           da_.resume(worker));
+  }
+
+  // Writes this worker's share of both gradients, once every block has run.
+  void write(int worker) const {
+    da_.write<T>(params_.factor_dtype, worker);
+    db_.write<T>(params_.factor_dtype, worker);
+    if (term_.ids && term_.b.grad) write_by_id(false, worker);
+    if (term_.ids && term_.a.grad) write_by_id(true, worker);
+  }
+
+ private:
+  Words hidden(LoraBlock<T>& selected) const {
+    return view_down(selected.rows(term_.hidden, term_.rank, false), selected.thin_spare, false);
+  }
+
+  // A shared factor counts as a table of one row. Each element is summed by one worker, in token order.
+  void write_by_id(bool of_a, int worker) const {
+    const LoraFactor& factor = of_a ? term_.a : term_.b;
+    const int64_t rank = term_.rank, width = of_a ? params_.d_in : params_.d_out, size = rank * width;
+    const IdGroups groups(blocks_, term_.ids, term_.gate, factor.is_table);
+    Scratch scratch;
+    LoraBlock<T> selected(params_, blocks_, scratch);
+    float* total = scratch.floats(size);
+    groups.zero_unused(factor.grad, factor.is_table ? term_.rows : 1,
+                       size * (params_.factor_dtype == Dtype::kFloat ? sizeof(float) : sizeof(T)), worker);
+    int64_t turn = 0;
+    for (const IdGroups::Group& group : groups.groups) {
+      // An id with more than one worker's share of the tokens is split by columns.
+      const int64_t parts = ceil_div(group.tokens * blocks_.workers, groups.tokens);
+      const int64_t share = round_up(ceil_div(width, parts), kPanel);
+      for (int64_t first = 0; first < width; first += share) {
+        if (turn++ % blocks_.workers != worker) continue;
+        const int64_t cols = std::min(share, width - first);
+        for (int64_t index = group.first; index < group.end;) {
+          const bool accumulate = index > group.first;
+          selected.clear(term_);
+          while (index < group.end && selected.count() + groups.piece(index).count <= blocks_.size) {
+            selected.select(groups.piece(index++));
+          }
+          if (of_a) {
+            const Words g = view_down(selected.template rows<float>(g_, rank, false), selected.thin_spare, false);
+            sum_da(selected.rows(params_.x, width, true, first, cols), g, rank, selected.panel, total, accumulate);
+          } else {
+            const Words h = hidden(selected);
+            sum_db(selected.rows(params_.dy, width, false, first, cols), h, rank, selected.panel, total, accumulate);
+          }
+        }
+        with_factor<T>(params_.factor_dtype, factor.grad, [&](auto* grad) {
+          grad += group.id * size;
+          if (!of_a) return convert(grad + first * rank, total, cols * rank);
+          for (int64_t i = 0; i < rank; ++i) convert(grad + i * width + first, total + i * cols, cols);
+        });
+      }
+    }
+  }
+
+  const AdapterParams& params_;
+  const LoraTerm& term_;
+  const Blocks& blocks_;
+  WorkerSums da_, db_;  // without ids
+  float* g_;            // with ids: [tokens, rank]
+};
