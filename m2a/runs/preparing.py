@@ -23,6 +23,7 @@ def model_config(names: dict[str, list[str]], settings: Settings) -> M2AConfig:
         rank=settings.rank,
         storage=settings.storage,
         id_dim=settings.id_dim,
+        kron_side=settings.kron_side,
         coarse="lora" if settings.coarse == "none" else settings.coarse,
         coarse_targets=[] if settings.coarse == "none" else None,
         fine_targets=None if settings.fine else [],

@@ -80,6 +80,9 @@ class Settings:
         _CONFIG.storage, _MODEL, "an id has a row in each layer, or one small embedding", choices=STORAGES
     )
     id_dim: int = setting(_CONFIG.id_dim, _MODEL, "size of that embedding")
+    kron_side: int | None = setting(
+        None, _MODEL, "an id's adapter has at most the square of this as its rank; unset is the paper's shapes"
+    )
     coarse: str = setting("lora", _ABLATIONS, "the adapter that all ids share", choices=("lora", "kron", "none"))
     fine: bool = setting(True, _ABLATIONS, "the per-id adapters")
     without_attribute: tuple[str, ...] = setting(
@@ -97,7 +100,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        for name in ("epochs", "batch_size", "accumulate", "max_length", "lr", "evals_per_epoch", "rank", "id_dim"):
+        sizes = ("rank", "id_dim", *(["kron_side"] if self.kron_side is not None else []))
+        for name in ("epochs", "batch_size", "accumulate", "max_length", "lr", "evals_per_epoch", *sizes):
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"--{name.replace('_', '-')} is {getattr(self, name)}; expected more than 0")
         for name, limit in (("seed", 2**32), ("warmup", 1), ("weight_decay", math.inf), ("clip", math.inf)):
