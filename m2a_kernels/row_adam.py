@@ -38,20 +38,20 @@ def row_adam_step(
     Args:
         table: [rows, width]
         exp_avg: [rows, width], m
-        exp_avg_sq: [rows], v
+        exp_avg_sq: [rows], v; or [rows, width] for Adam as usual, in which v follows g² and not its mean
         steps: [rows], t
         ids: int64 [touched], distinct and within the table
         grad: [touched, width], g
         decay: [touched], each row's weight decay
         backend: "reference" is plain PyTorch. Any other uses the CUDA extension's kernel where that can run, once it
-            has agreed with PyTorch on this device.
+            has agreed with PyTorch on this device. It has only one second moment for a row.
     """
     if backend not in CHOICES:
         raise ValueError(f"backend is {backend!r}; expected one of {CHOICES}")
     if not grad.numel():
         return
     state = [table, exp_avg, exp_avg_sq, steps]
-    kernel = backend != "reference" and cuda.takes_rows(state) and _is_trusted(table.device)
+    kernel = backend != "reference" and exp_avg_sq.ndim == 1 and cuda.takes_rows(state) and _is_trusted(table.device)
     step = cuda.row_adam_step if kernel else _step_in_pytorch
     step(state, ids, grad, decay, [float(value) for value in (lr, *betas, eps)])
 
@@ -103,12 +103,14 @@ def _step_in_pytorch(
     (table, exp_avg, exp_avg_sq, steps), (lr, *betas, eps) = state, settings
     t = steps[ids] + 1
     m = exp_avg[ids].lerp_(grad, 1 - betas[0])
-    v = exp_avg_sq[ids].lerp_(grad.square().mean(1), 1 - betas[1])
-    size = lr / _bias_correction(betas[0], t) / ((v / _bias_correction(betas[1], t)).sqrt() + eps)
+    squares = grad.square()
+    v = exp_avg_sq[ids].lerp_(squares.mean(1) if exp_avg_sq.ndim == 1 else squares, 1 - betas[1])
+    first, second = (_bias_correction(beta, t)[:, None] for beta in betas)
+    size = lr / first / (v.view(len(ids), -1) / second).sqrt_().add_(eps)
     rows = table[ids]
     if decay is not None:
         rows *= (1 - lr * decay).clamp_(min=0)[:, None]
-    rows.addcmul_(m, size[:, None], value=-1)
+    rows.addcmul_(m, size, value=-1)
     for whole, touched in zip(state, (rows, m, v, t), strict=True):
         whole.index_copy_(0, ids, touched)
 

@@ -27,6 +27,7 @@ class _Setup:
 
     tables: dict[int, IdTable]
     row_wise: bool
+    by_number: bool
     id_counts: dict[str, Tensor]
     dense: list[DenseSteps]
     max_grad_norm: float | None
@@ -38,6 +39,7 @@ class M2AOptimizer(torch.optim.Optimizer):
 
     Args:
         tables: by the number of the group that holds each one's weight, and nothing else
+        by_number: a row has a second moment for each of its numbers, and not one for all
         skippable: parameters that a forward pass leaves out when their gradient would be zero
     """
 
@@ -48,6 +50,7 @@ class M2AOptimizer(torch.optim.Optimizer):
         *,
         tables: dict[int, IdTable],
         row_wise: bool,
+        by_number: bool,
         id_counts: dict[str, Tensor],
         skippable: Iterable[nn.Parameter],
         max_grad_norm: float | None,
@@ -57,12 +60,13 @@ class M2AOptimizer(torch.optim.Optimizer):
             if any(map(is_sharded, tables.values())):
                 raise ValueError(SHARDED)
             weights = [table.weight for table in tables.values()]
-            size = sum(weight.nbytes + 2 * weight[:, 0].nbytes for weight in weights)
+            size = sum(w.nbytes + (w if by_number else w[:, 0]).nbytes + w[:, 0].nbytes for w in weights)
             check_fits("The tables' optimiser state", size, weights[0].device)
         super().__init__(groups, defaults)
         optional = set(skippable)
         places = [{place for place, p in enumerate(group["params"]) if p in optional} for group in groups]
-        self._setup = _Setup(tables, row_wise, id_counts, list(map(DenseSteps, places)), max_grad_norm, kernels)
+        dense = list(map(DenseSteps, places))
+        self._setup = _Setup(tables, row_wise, by_number, id_counts, dense, max_grad_norm, kernels)
         for table in tables.values():
             table.enter_row_mode(self) if row_wise else table.leave_row_mode()
 
@@ -157,22 +161,27 @@ class M2AOptimizer(torch.optim.Optimizer):
         if table.trainable_ids is not None:  # A penalty on the table reaches every row.
             places = torch.isin(ids, table.trainable_ids.cpu()).nonzero()[:, 0]
             ids, grad = ids[places], grad.index_select(0, send(places, grad.device))
+        second = weight.shape if self._setup.by_number else weight.shape[:1]
         if not state:
             state["exp_avg"] = torch.zeros_like(weight)
-            state["exp_avg_sq"], state["row_steps"] = weight.new_zeros(len(weight)), weight.new_zeros(len(weight))
-        if state["exp_avg"].shape != weight.shape or "row_steps" not in state:
+            state["exp_avg_sq"], state["row_steps"] = weight.new_zeros(second), weight.new_zeros(len(weight))
+        if state["exp_avg"].shape != weight.shape or "row_steps" not in state or state["exp_avg_sq"].shape != second:
             raise RuntimeError(
-                f"the optimiser's state for {table.attribute!r} was loaded from a run with other ids, or with "
-                "row_wise=False; resume with that run's ids and settings, or start with a new optimiser"
+                f"the optimiser's state for {table.attribute!r} was loaded from a run with other ids, or with another "
+                "row_wise or second_moment; resume with that run's ids and settings, or start with a new optimiser"
             )
-        there, decay = send(ids, weight.device), None
+        there, lr, decay = send(ids, weight.device), float(group["lr"]), None
         if group["weight_decay"] or group["shrinkage"]:
             counts = self._setup.id_counts.get(table.attribute)
             seen = state["row_steps"][there] + 1 if counts is None else send(counts[ids], weight.device).to(weight)
-            decay = group["weight_decay"] + group["shrinkage"] / seen
+            shrinkage = group["shrinkage"] / seen
+            decay = group["weight_decay"] + shrinkage
         moments = state["exp_avg"], state["exp_avg_sq"], state["row_steps"]
-        settings = {"lr": float(group["lr"]), "betas": group["betas"], "eps": group["eps"], "decay": decay}
+        settings = {"lr": lr, "betas": group["betas"], "eps": group["eps"], "decay": decay}
         row_adam_step(weight, *moments, there, grad.to(weight), **settings, backend=self._setup.kernels.backend)
+        if group["shrinkage"] and table.initial is not None:  # A LoRA whose A shrank to zero could not learn again.
+            table.initial = send(table.initial, weight.device)
+            weight.index_add_(0, there, (lr * shrinkage).clamp(max=1)[:, None] * table.initial)
 
 
 def _clip(params: list[Any], max_norm: float) -> None:

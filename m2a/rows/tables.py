@@ -48,7 +48,7 @@ def check_fits(what: str, size: int, device: torch.device) -> None:
         other = ", or keep the tables in host memory with host_tables=True" if device.type != "cpu" else ""
         raise ValueError(
             f"{what} would take {size / 1e9:,.2f} GB on {device}, and {free / 1e9:,.2f} GB are free. "
-            f'Use storage="projected", which keeps only id_dim numbers for an id{other}'
+            f'Use Kronecker modules with storage="projected", which keeps only id_dim numbers for an id{other}'
         )
 
 
@@ -59,12 +59,15 @@ class IdTable(nn.Module):
         by_row: whether it is in row mode, in which `weight.grad` has only the touched rows. That lasts as long as an
             optimiser that asked for it.
         trainable_ids: if not None, only these ids' rows get a gradient
+        initial: [width], the row of a new id, or None for zeros. It is neither a parameter nor saved.
     """
 
-    def __init__(self, attribute: str, column: int, weight: Tensor, *, on_host: bool) -> None:
+    def __init__(
+        self, attribute: str, column: int, weight: Tensor, *, on_host: bool, initial: Tensor | None = None
+    ) -> None:
         super().__init__()
         self.attribute, self.column, self.on_host = attribute, column, on_host
-        self.weight = nn.Parameter(weight)
+        self.weight, self.initial = nn.Parameter(weight), initial
         self.trainable_ids: Tensor | None = None
         self._register()
 
@@ -137,6 +140,8 @@ class IdTable(nn.Module):
         self.leave_row_mode()
         guard.watch(self.weight, partial(_refuse_retired, self.key, id(self.weight)))
         weight = torch.cat([self.weight, self.weight.new_zeros(count, self.weight.shape[1])])
+        if self.initial is not None:
+            weight[len(self.weight) :] = self.initial.to(weight)
         self.weight = nn.Parameter(weight, self.weight.requires_grad)
 
     # Row mode
@@ -190,6 +195,10 @@ class Tables(nn.Module):
         super().__init__()
         self.fine: Any = nn.ModuleList(fine)
         self.bias: Any = nn.ModuleList(bias)
+
+    def satisfy_ddp(self, device: torch.device) -> None:
+        """DDP refuses a model in which only what it ignores trains. This parameter is empty, and gets no gradient."""
+        self.for_ddp = nn.Parameter(torch.empty(0, dtype=torch.float32, device=device))
 
     def of(self, attribute: str | None = None) -> list[IdTable]:
         """Return one attribute's tables, or all."""

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from m2a.wrapper.compat import plain_name
 from m2a.wrapper.config import M2AConfig
+from m2a.wrapper.row_layout import row_width
 from m2a.wrapper.targets import Target
 
 FORMAT_VERSION = 2
@@ -145,6 +146,9 @@ def read(folder: Path, *, check_tables: bool = True) -> Checkpoint:
         ranks = {len(tensor) for name, tensor in tensors.items() if name.endswith((".coarse_a", ".general_a"))}
         if ranks - {description.config.rank}:  # Adapters are allocated before their shapes are compared.
             raise ValueError(f"its rank is {description.config.rank}, and that of its tensors is {min(ranks)}")
+        width = row_width(description.targets or (), description.config)
+        if description.config.fine_kind == "lora" and width and tensors["tables.fine.0.weight"].shape[1:] != (width,):
+            raise ValueError(f"its fine_rank is {description.config.fine_rank}, and its table's rows are not that wide")
         take_notes(tensors)
         frozen = take_frozen(tensors)
         return Checkpoint(description, {plain_name(name): tensor for name, tensor in tensors.items()}, frozen)
@@ -153,6 +157,8 @@ def read(folder: Path, *, check_tables: bool = True) -> Checkpoint:
 def scales_of(config: M2AConfig) -> dict[str, Any]:
     """Return the settings that change what tensors stand for, but not their names or shapes."""
     scales = {name: getattr(config, name) for name in ("coarse_scale", "fine_scale", "general_scale")}
+    if config.fine_kind == "lora":  # No tensor but the table shows them, and other values can give it the same width.
+        scales |= {"fine_rank": config.fine_rank, "fine_targets": config.fine_targets and sorted(config.fine_targets)}
     return scales | {"without_attributes": sorted(config.without_attributes)}
 
 

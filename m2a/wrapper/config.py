@@ -9,7 +9,9 @@ from numbers import Integral, Real
 from typing import Any
 
 STORAGES = ("table", "projected")
+FINE_KINDS = ("kron", "lora")
 UNKNOWN = ("general", "mean", "random")
+LISTS = (list, tuple, set, frozenset)  # in which a sample may have several ids
 
 
 @dataclass
@@ -22,6 +24,7 @@ class M2AConfig:
         attributes: for each attribute, in the order of the id columns, how many ids it has or a list of their names.
             With none, the model is plain LoRA.
         rank: of the coarse and the general LoRA
+        fine_kind: what each id gets: a Kronecker term, "kron", or a whole LoRA of `fine_rank`, "lora"
         storage: "table" keeps each id's D for every projection. "projected" keeps `id_dim` numbers for an id, and
             each projection maps them to its D.
         coarse_targets, fine_targets: module names, or their last dotted parts. None means the paper's: query, value
@@ -42,11 +45,14 @@ class M2AConfig:
         coarse: "lora", or "kron" for the ablation with KronA as the coarse module
         general: False leaves the general module out, so that an unknown id adds nothing
         without_attributes: attributes that keep their id column and count in K, but get no modules
+        multi_valued: attributes of which a sample may have a list of ids, whose modules are averaged
     """
 
     attributes: Mapping[str, Any] = field(default_factory=dict)
     _: KW_ONLY
     rank: int = 16
+    fine_kind: str = "kron"
+    fine_rank: int = 8
     storage: str = "table"
     id_dim: int = 16
     coarse_targets: Sequence[str] | None = None
@@ -65,18 +71,31 @@ class M2AConfig:
     coarse: str = "lora"
     general: bool = True
     without_attributes: Sequence[str] = ()
+    multi_valued: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         attributes = {} if self.attributes is None else self.attributes
         if not isinstance(attributes, Mapping) or not all(isinstance(name, str) and name for name in attributes):
             raise TypeError(f"attributes is {attributes!r:.200}; expected a dict such as {{'user': 1000}}")
-        self.attributes = {name: _count_or_names(name, ids) for name, ids in attributes.items()}
+        for name in ("coarse_targets", "fine_targets", "head_modules"):
+            if (names := getattr(self, name)) is not None:
+                setattr(self, name, [names] if isinstance(names, str) else list(names))
+        for name in ("without_attributes", "multi_valued"):
+            names = getattr(self, name)
+            setattr(self, name, [] if names is None else as_list(names))
+            for entry in getattr(self, name):
+                check_choice(f"an entry of {name}", entry, tuple(attributes))
+        self.attributes = {
+            name: _count_or_names(name, ids, name in self.multi_valued) for name, ids in attributes.items()
+        }
 
         self.rank = _positive("rank", self.rank)
+        self.fine_rank = _positive("fine_rank", self.fine_rank)
         self.id_dim = _positive("id_dim", self.id_dim)
         self.kron_side = None if self.kron_side is None else _positive("kron_side", self.kron_side)
         check_choice("storage", self.storage, STORAGES)
-        check_choice("unknown", self.unknown, UNKNOWN)
+        check_choice("fine_kind", self.fine_kind, FINE_KINDS)
+        check_unknown(self.unknown, self.fine_kind)
         check_choice("coarse", self.coarse, ("lora", "kron"))
         check_chance("hide_rate", self.hide_rate)
         check_chance("dropout", self.dropout)
@@ -86,12 +105,10 @@ class M2AConfig:
             scale = getattr(self, name)
             if (scale is not None or name == "coarse_scale") and not (isinstance(scale, Real) and math.isfinite(scale)):
                 raise ValueError(f"{name} is {scale!r}; expected a finite number")
-        for name in ("coarse_targets", "fine_targets", "head_modules", "without_attributes"):
-            if (names := getattr(self, name)) is not None:
-                setattr(self, name, [names] if isinstance(names, str) else list(names))
+        if self.fine_kind == "lora":
+            _check_linear("storage='projected'", self.storage == "projected")
+            _check_linear("multi_valued", bool(self.multi_valued))
 
-        for name in self.without_attributes:
-            check_choice("an entry of without_attributes", name, tuple(self.attributes))
         for name, shape in self.factor_shapes.items():
             if not isinstance(shape, Sequence) or len(shape) != 4:
                 raise ValueError(f"factor_shapes[{name!r}] is {shape!r}; expected (p, q, m, n)")
@@ -106,8 +123,23 @@ class M2AConfig:
 
         Only a classifier or a regressor takes their `logit_bias`: for another model, pass `logit_bias=False`.
         """
-        preset: dict[str, Any] = {"storage": "projected", "hide_rate": 0.2, "logit_bias": bool(attributes)}
+        storage = "table" if changes.get("fine_kind") == "lora" else "projected"
+        preset: dict[str, Any] = {"storage": storage, "hide_rate": 0.2, "logit_bias": bool(attributes)}
         return cls(attributes, **preset | changes)
+
+    @classmethod
+    def independent(cls, attributes: Mapping[str, Any], **changes: Any) -> "M2AConfig":
+        """Return settings in which each id of one attribute has a LoRA, and nothing else trains, with `changes`.
+
+        No id then learns from another's samples. `fine_scale` is PEFT's lora_alpha / r, and is 1 unless changed.
+        """
+        preset: dict[str, Any] = {"fine_kind": "lora", "fine_scale": 1.0, "general": False}
+        config = cls(attributes, **preset | {"coarse_targets": [], "head_modules": []} | changes)
+        if len(config.attributes) != 1:
+            raise ValueError(
+                f"the attributes are {list(config.attributes)}; expected one, as ids that share a sample learn together"
+            )
+        return config
 
     @property
     def counts(self) -> dict[str, int]:
@@ -148,6 +180,25 @@ def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} is {value!r}; expected one of {choices}")
 
 
+def check_unknown(unknown: str, fine_kind: str) -> None:
+    check_choice("unknown", unknown, UNKNOWN)
+    _check_linear("unknown='mean'", unknown == "mean" and fine_kind == "lora")
+
+
+def _check_linear(setting: str, refused: bool) -> None:
+    if refused:
+        raise ValueError(
+            f"fine_kind='lora' cannot be combined with {setting}, which mixes rows: a LoRA is the product of two "
+            "factors in its row, so a mix of rows is not the mix of their LoRAs. Use fine_kind='kron'"
+        )
+
+
+def check_single_names(attribute: str, names: list[Any]) -> None:
+    """A multi-valued attribute's ids are declared one by one. A sample's list would become a name of its own."""
+    if lists := [name for name in names if isinstance(name, LISTS)]:
+        raise TypeError(f"attribute {attribute!r} has the id {lists[0]!r:.80}; expected each of its ids on its own")
+
+
 def check_chance(name: str, value: float) -> None:
     if not isinstance(value, (int, float)) or not 0 <= value <= 1:
         raise ValueError(f"{name} is {value!r}; expected a number from 0 to 1")
@@ -169,13 +220,16 @@ def _positive(name: str, value: Any) -> int:
     return int(value)
 
 
-def _count_or_names(attribute: str, ids: Any) -> int | list[str | None]:
+def _count_or_names(attribute: str, ids: Any, multi_valued: bool) -> int | list[str | None]:
     """Names are text. None holds the place of a removed id."""
     if isinstance(ids, (str, set, frozenset)):
         raise TypeError(f"attribute {attribute!r} is a {type(ids).__name__}; expected a count or an ordered list")
     if not isinstance(ids, Iterable):
         return _positive(f"the count of attribute {attribute!r}", ids)
-    names = [None if name is None else str(name) for name in as_list(ids)]
+    given = as_list(ids)
+    if multi_valued:
+        check_single_names(attribute, given)
+    names = [None if name is None else str(name) for name in given]
     if not names:
         raise ValueError(f"attribute {attribute!r} has no ids; expected at least one name")
     for name, times in Counter(names).items():

@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from m2a.wrapper.config import M2AConfig, as_list, check_choice
+from m2a.wrapper.config import LISTS, M2AConfig, as_list, check_choice, check_single_names
+
+MOST_IDS = 1024  # in one sample's list. Every other sample of its batch is padded to as many.
+_LISTS = "For lists of ids, name the attribute in M2AConfig(multi_valued=...)"
 
 
 class IdNames:
@@ -24,20 +28,36 @@ class IdNames:
                 self.removed[attribute] |= {number for number, name in enumerate(names) if name is None}
 
     def encode(self, columns: Mapping[str, Any]) -> Tensor:
-        numbers = {attribute: self.look_up(attribute, names) for attribute, names in columns.items()}
+        """Return [samples, attributes], or with any multi-valued attribute, [samples, attributes, slots]."""
+        numbers = {attribute: self._slots(attribute, names) for attribute, names in columns.items()}
         lengths = {attribute: len(column) for attribute, column in numbers.items()}
         if len(set(lengths.values())) != 1:
             raise ValueError(f"encode_ids got lists of lengths {lengths}; expected one or more, all of one length")
-        ids = torch.full((max(lengths.values()), len(self.config.attributes)), -1)
+        slots = max(column.shape[1] for column in numbers.values())
+        ids = torch.full((max(lengths.values()), len(self.config.attributes), slots), -1)
         for column, attribute in enumerate(self.config.attributes):
             if attribute in numbers:
-                ids[:, column] = torch.tensor(numbers[attribute], dtype=torch.int64)
-        return ids
+                ids[:, column, : numbers[attribute].shape[1]] = numbers[attribute]
+        return ids if self.config.multi_valued else ids.squeeze(2)
+
+    def _slots(self, attribute: str, values: Any) -> Tensor:
+        """Return [samples, slots]: each sample's known ids, and then −1."""
+        if attribute not in self.config.multi_valued:
+            return torch.tensor(self.look_up(attribute, values), dtype=torch.int64).unsqueeze(1)
+        given = [value if isinstance(value, LISTS) else [value] for value in as_list(values)]
+        numbers = iter(self.look_up(attribute, [name for names in given for name in names]))
+        lists = [sorted(set(islice(numbers, len(names))) - {-1}) for names in given]
+        slots = max([1, *map(len, lists)])
+        if slots > MOST_IDS:
+            raise ValueError(f"a sample has {slots:,} ids of attribute {attribute!r}; expected at most {MOST_IDS:,}")
+        return torch.tensor([own + [-1] * (slots - len(own)) for own in lists], dtype=torch.int64).view(-1, slots)
 
     def look_up(self, attribute: str, names: Any) -> list[int]:
         """Return each name's number, or −1."""
         check_choice("the attribute", attribute, tuple(self.config.attributes))
         names = as_list(names)
+        if attribute in self.config.multi_valued:
+            check_single_names(attribute, names)
         if attribute in self.numbers:
             return [_number_of(attribute, name, self.numbers[attribute]) for name in names]
         count, numbers = self.config.counts[attribute], []
@@ -46,7 +66,7 @@ class IdNames:
             if name is not None and not (isinstance(name, Integral) and -1 <= int(name) < count):
                 raise ValueError(
                     f"attribute {attribute!r} was given as a count, so its ids are -1 and 0 to {count - 1}; "
-                    f"got {given!r}. To use names, list them in M2AConfig"
+                    f"got {given!r}. {_LISTS if isinstance(given, LISTS) else 'To use names, list them in M2AConfig'}"
                 )
             numbers.append(-1 if name is None or name in self.removed[attribute] else int(name))
         return numbers
@@ -69,6 +89,8 @@ class IdNames:
         if isinstance(new, int):
             raise ValueError(f"attribute {attribute!r} has named ids; expected a list of new names, got {new!r}")
         seen = set()
+        if attribute in self.config.multi_valued:
+            check_single_names(attribute, as_list(new))
         for name in as_list(new):
             if name is None or str(name) in self.numbers[attribute] or str(name) in seen:
                 raise ValueError(f"cannot add {name!r} to attribute {attribute!r}; expected names that are all new")
@@ -99,7 +121,9 @@ def _number_of(attribute: str, name: Any, numbers: Mapping[str, int]) -> int:
     if str(name) in numbers:
         return numbers[str(name)]
     if isinstance(name, (bytes, list, set, dict)):
-        raise TypeError(f"attribute {attribute!r} has the id {name!r:.80}; expected one name or number for a sample")
+        raise TypeError(
+            f"attribute {attribute!r} has the id {name!r:.80}; expected one name or number for a sample. {_LISTS}"
+        )
     whole = _whole(attribute, name)
     return numbers.get(str(whole), numbers.get(f"{whole}.0", -1)) if type(whole) is int else -1
 

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from m2a.wrapper.compat import children_of, parameters_of, with_side_effects
 from m2a.wrapper.config import M2AConfig, active_attributes
+from m2a.wrapper.row_layout import shapes_in_row
 from m2a.wrapper.scope import Binding, Frame, Owner, frame_of, scope
 from m2a.wrapper.targets import Target
 from m2a_kernels import Kron, LoRA, Projection, entry
@@ -18,13 +19,14 @@ from m2a_kernels.compat import is_hooked
 
 
 class Adapter(nn.Module):
-    """The coarse, fine and general modules of one projection. Each id's D lives in the model's tables."""
+    """The coarse, fine and general modules of one projection. Each id's own factors live in the model's tables."""
 
     def __init__(self, target: Target, config: M2AConfig, slot: int, like: dict[str, Any]) -> None:
         """`slot` is this adapter's place among the fine ones, and so its part of a table's row."""
         super().__init__()
         p, q, m, n = target.shape
-        self.q, self.n, self.slot = q, n, slot
+        self.fine_kind, self.shapes = config.fine_kind if target.fine else None, shapes_in_row(target, config)
+        self.first = slot * len(self.shapes)  # its first factor's place among a row's
         self.dropout = float(config.dropout)
         self.coarse = config.coarse if target.coarse else None
         self.general = target.fine and config.general
@@ -48,7 +50,7 @@ class Adapter(nn.Module):
         if self.general:
             self.general_a = uniform(config.rank, target.d_in, fan_in=target.d_in)
             self.general_b = zeros(target.d_out, config.rank)
-        attributes = active_attributes(config) if target.fine else []
+        attributes = active_attributes(config) if self.fine_kind == "kron" else []
         self.fine_c = nn.ParameterList(uniform(p, m, fan_in=p) for _ in attributes)
         self.fine_map = nn.ParameterList(
             uniform(q * n, config.id_dim, fan_in=config.id_dim) for _ in attributes if config.storage == "projected"
@@ -66,18 +68,22 @@ class Adapter(nn.Module):
         elif self.coarse == "kron":
             first = self.coarse_c.new_zeros(1 if binding is None else binding.samples, dtype=torch.int64)
             kron.append(Kron(self.coarse_c, self.coarse_d, first, self.coarse_scale))
-        if binding is None:
+        if binding is None or self.fine_kind is None:
             return lora, kron
 
         if self.general and binding.gate is not None:
             lora.append(LoRA(own["general_a"], own["general_b"], self.general_scale, dropout, binding.gate))
+        if self.fine_kind == "lora":
+            for rows, ids in zip(binding.rows, binding.ids, strict=True):
+                lora.append(LoRA(rows[self.first], rows[self.first + 1], self.fine_scale, dropout, None, ids))
+            return lora, kron
         factors = parameters_of(children_of(self)["fine_c"]).values()
         for index, (c, rows, ids) in enumerate(zip(factors, binding.rows, binding.ids, strict=False)):
             if isinstance(rows, Tensor):
                 to_d = self.fine_map[index]
-                d = F.linear(rows.to(to_d), to_d).view(-1, self.q, self.n)
+                d = F.linear(rows.to(to_d), to_d).view(-1, *self.shapes[0])
             else:
-                d = rows[self.slot]
+                d = rows[self.first]
             kron.append(Kron(c, d, ids, self.fine_scale))
         return lora, kron
 
@@ -190,7 +196,7 @@ def _project(
         output = output.reshape(*flat.shape[:-1], output.shape[-1])
     projections: list[Projection] = []
     for layer, (weight, bias) in zip(layers, linears, strict=True):
-        projections += layer.projections(weight, bias, output, binding if layer.fine else None)
+        projections += layer.projections(weight, bias, output, binding)
     cu_seqlens = None if binding is None else binding.cu_seqlens
     if binding is not None and binding.device != x.device:
         cu_seqlens = _move(projections, cu_seqlens, x.device)
@@ -247,10 +253,10 @@ def _as_samples(x: Tensor, binding: Binding | None, fine: Any, first: Any) -> Te
 def _move(projections: list[Projection], cu_seqlens: Tensor | None, device: torch.device) -> Tensor | None:
     """A model that is spread over several devices needs each layer's part of the binding on that layer's."""
     for projection in projections:
-        for lora in projection.lora:
-            lora.gate = None if lora.gate is None else lora.gate.to(device)
-        for kron in projection.kron:
-            kron.d, kron.ids = kron.d.to(device), kron.ids.to(device)
+        for term in (*projection.lora, *projection.kron):
+            for name in term.TENSORS:
+                if (tensor := getattr(term, name)) is not None:
+                    setattr(term, name, tensor.to(device))
     return None if cu_seqlens is None else cu_seqlens.to(device)
 
 

@@ -12,14 +12,15 @@ from m2a.wrapper import weights
 from m2a.wrapper.compat import offload_hook
 from m2a.wrapper.layers import AdaptedLayer
 from m2a.wrapper.origin import MERGED
-from m2a.wrapper.scope import Binding
+from m2a.wrapper.views import View
 from m2a.wrapper.weights import Slot
 from m2a.wrapper.wrapping import is_quantised, unwrap
+from m2a_kernels import Kron, LoRA
 
 
 @torch.no_grad()
-def merge(backbone: Any, binding: Binding | None, bias: Tensor | None, head: list[str]) -> Any:
-    """Return a plain copy of the backbone that computes what the binding's one sample gets."""
+def merge(backbone: Any, view: View, head: list[str]) -> Any:
+    """Return a plain copy of the backbone that computes what the view's sample gets."""
     for layer in _adapted(backbone):
         # FSDP2 hides the class of a quantised weight, but not its shape.
         packed = is_quantised(layer.weight) or layer.weight.numel() != layer.in_features * layer.out_features
@@ -28,18 +29,20 @@ def merge(backbone: Any, binding: Binding | None, bias: Tensor | None, head: lis
                 f"cannot merge into {layer.name}, which is quantised or flattened. "
                 "Save the adapters, load them on a plain copy of the backbone, and merge that"
             )
-    merged = weights.plain_copy(backbone)
-    outputs = [] if bias is None or not bias.any() else [_output_layer(merged, head, bias.shape[1])]
+    merged, bias = weights.plain_copy(backbone), view.bias
+    outputs = [] if bias is None or not bias.any() else [_output_layer(merged, head, len(bias))]
     changes = [Slot(layer.base, "weight") for layer in _adapted(merged)] + [Slot(layer, "bias") for layer in outputs]
     if weights.any_tied(merged, changes):
         weights.untie(merged)
     for layer in _adapted(merged):
-        deltas = [_delta(adapter, binding if layer.fine else None) for adapter in layer.adapters]
+        if not any(view.terms[layer.name]):
+            continue
+        deltas: list[Any] = [sum(map(_delta, terms)) for terms in view.terms[layer.name]]
         delta = torch.cat([deltas[0], torch.zeros_like(deltas[0]), deltas[1]]) if layer.fused else deltas[0]
         _add(Slot(layer.base, "weight"), delta.t() if isinstance(layer.base, Conv1D) else delta, layer.name)
         setattr(layer.base, MERGED, True)
     if bias is not None and outputs:
-        _add(Slot(outputs[0], "bias"), bias[0], "the head")
+        _add(Slot(outputs[0], "bias"), bias, "the head")
     unwrap(merged)
     for name, parameter in merged.named_parameters():
         if not parameter.is_meta:
@@ -77,14 +80,7 @@ def _check_finite(tensor: Tensor, name: str) -> None:
         raise ValueError(f"merging would put non-finite values in {name} ({tensor.dtype}); nothing was changed")
 
 
-def _delta(adapter: Any, binding: Binding | None) -> Any:
+def _delta(term: LoRA | Kron) -> Tensor:
     """Return the change to the weight, [d_out, d_in]."""
-    lora, kron = adapter.terms(binding)
-    parts = [term.b @ term.a * term.scale * (1 if term.gate is None else term.gate.to(term.a)) for term in lora]
-    for term in kron:
-        d = term.d[0].to(term.c) * (term.ids >= 0).to(term.c)
-        parts.append(torch.kron(term.c, d.contiguous()).t() * term.scale)
-    if not parts:
-        p, m = adapter.fine_c[0].shape
-        return adapter.fine_c[0].new_zeros(m * adapter.n, p * adapter.q)
-    return sum(parts)
+    product = term.b @ term.a if isinstance(term, LoRA) else torch.kron(term.c, term.d[0].contiguous()).t()
+    return product * term.scale

@@ -14,6 +14,7 @@ from m2a.rows.compat import in_backward_pass
 from m2a.wrapper import caches, from_peft, heads, recomputation
 from m2a.wrapper.compat import execution_device, uncompiled
 from m2a.wrapper.config import M2AConfig, check_chance
+from m2a.wrapper.ids import as_keys
 from m2a.wrapper.inputs import Inputs, signature_of
 from m2a.wrapper.packing import keep_segments_apart, segments
 from m2a.wrapper.persistence import Persistence
@@ -79,6 +80,7 @@ class M2AModel(Persistence):
 
         Args:
             attribute_ids: a list of names for each attribute, or int64 [batch, attributes] with −1 for an unknown id.
+                With `multi_valued`, a name may be a list, and the tensor [batch, attributes, slots], padded with −1.
                 A packed batch has a row for each segment. Left out, they are those of `use_ids`; without that, all are
                 unknown in evaluation mode, and it is an error in training mode.
             hide_rate: replaces the setting of that name for this call, in either mode
@@ -99,7 +101,7 @@ class M2AModel(Persistence):
             output = within(frame, backbone.base_model if skip_head else backbone, **kwargs)
         else:
             output = within(frame, self._with_logit_bias, bias, kwargs)
-        if ids is not None and not torch.compiler.is_compiling():
+        if ids is not None:
             caches.stamp(output, ids)
         return output
 
@@ -195,12 +197,12 @@ class M2AModel(Persistence):
                 keep_segments_apart(kwargs, cu_seqlens, inputs, self.backbone.config, self._separation)
         elif len(ids) != rows:
             raise ValueError(f"attribute_ids has {len(ids)} rows; expected one for each of {rows} prompts")
-        if frame.disabled:
-            ids = torch.full_like(ids, caches.NO_ADAPTERS)
+        keys = None
         if not compiling:
-            caches.check(kwargs, ids)
+            keys = ids.new_full(ids.shape[:2], caches.NO_ADAPTERS) if frame.disabled else as_keys(ids)
+            caches.check(kwargs, keys)
         if frame.disabled:
-            return frame, ids, None
+            return frame, keys, None
 
         if training and not compiling and self._binder.unmatched:
             self._binder.watch(self.tables, ids)
@@ -213,7 +215,7 @@ class M2AModel(Persistence):
             frame.binding.cu_seqlens, frame.binding.repeats = cu_seqlens, True
             frame.binding.length = inputs.shape[1] if inputs is not None and inputs.ndim > 1 else None
             frame.binding.even_images = self._has_tower and _has_even_images(kwargs, self.backbone.config)
-        return frame, ids, bias
+        return frame, keys, bias
 
     def _standing(self, kwargs: dict[str, Any], samples: int, *, training: bool) -> Tensor | None:
         """Return the ids of `use_ids`, for a call that brings none."""
@@ -224,7 +226,8 @@ class M2AModel(Persistence):
         while frame is not None and (frame.owner is not self._owner or frame.standing is None):
             frame = frame.outer
         if frame is not None and frame.standing is not None:
-            return frame.standing.expand(samples, -1) if len(frame.standing) == 1 else frame.standing
+            ids = frame.standing
+            return ids.expand(samples, *ids.shape[1:]) if len(ids) == 1 else ids
         if training:
             raise ValueError(
                 "attribute_ids is missing in training mode. Check that the dataset and the collator keep that column "

@@ -27,6 +27,7 @@ def create_optimizer(
     eps: float = 1e-8,
     max_grad_norm: float | None = None,
     row_wise: bool = True,
+    second_moment: str = "row",
 ) -> torch.optim.Optimizer:
     """Return an optimiser for all that trains in the model, whose step costs the same for any number of ids.
 
@@ -35,20 +36,25 @@ def create_optimizer(
 
     Args:
         model: an M2AModel, or a module around one, such as DDP's
-        table_lr: for the fine modules' rows: 3e-3 with `table` storage and 3e-2 with `projected`, unless given
+        table_lr: for the fine modules' rows: 3e-3 with `table` storage and 3e-2 with `projected`, unless given.
+            A LoRA for each id takes `lr`.
         bias_lr: for the logit biases: 5e-2, unless given
         weight_decay: AdamW's, on shared matrices
-        table_decay, shrinkage: each step multiplies a touched row by 1 − its lr·(table_decay + shrinkage/n)
+        table_decay, shrinkage: each step multiplies a touched row by 1 − its lr·(table_decay + shrinkage/n). For a
+            LoRA's row, shrinkage pulls towards the row with which it started, in which only B is zero.
         id_counts: n for each id, by attribute, usually its number of training samples. Without it, n is the number
             of steps that the row has taken.
         max_grad_norm: clip inside `step`. Leave it out if the training loop clips.
         row_wise: False trains the tables with plain AdamW, as the paper does, at a cost that grows with them
+        second_moment: Adam keeps one for each "row", or as usual for each "number", which takes one more table
     """
     wrapped = [module for module in model.modules() if isinstance(module, M2AModel)]
     if len(wrapped) != 1:
         raise TypeError(f"the {type(model).__name__} holds {len(wrapped)} M2A models; expected one from get_m2a_model")
     config, tables = wrapped[0].m2a_config, wrapped[0].tables
-    table_lr = TABLE_LR[config.storage] if table_lr is None else table_lr
+    check_choice("second_moment", second_moment, ("row", "number"))
+    if table_lr is None:
+        table_lr = lr if config.fine_kind == "lora" else TABLE_LR[config.storage]
     bias_lr = BIAS_LR if bias_lr is None else bias_lr
     rates = {"lr": lr, "table_lr": table_lr, "bias_lr": bias_lr, "eps": eps}
     for name, value in {
@@ -88,6 +94,7 @@ def create_optimizer(
         {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay},
         tables=by_group,
         row_wise=row_wise,
+        by_number=second_moment == "number",
         id_counts=counts,
         skippable=wrapped[0].general_parameters(),
         max_grad_norm=max_grad_norm,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from m2a.wrapper import checkpoint, from_peft, hub, merging, resuming, saving, to_peft, weights, wrapping
 from m2a.wrapper.checkpoint import Checkpoint, Description, Frozen
-from m2a.wrapper.compat import execution_device, plain_name, preparing_for_fsdp, uncompiled
+from m2a.wrapper.compat import plain_name, preparing_for_fsdp, uncompiled
 from m2a.wrapper.id_names import IdNames
 from m2a.wrapper.origin import Origin, is_first_rank
 from m2a.wrapper.parts import Parts
@@ -145,18 +145,7 @@ class Persistence(Parts):
 
         Under FSDP2 every rank must call it, and gets the whole model.
         """
-        if isinstance(attribute_ids, Tensor) and attribute_ids.ndim == 1:
-            attribute_ids = attribute_ids[None]
-        self._reshard()
-        binding = bias = None
-        if self.m2a_config.attributes:
-            device = execution_device(self.backbone)
-            ids = self._checked(attribute_ids, 1, device)
-            if len(ids) != 1:
-                raise ValueError(f"attribute_ids has {len(ids)} rows; a merged model serves one combination of ids")
-            tables = weights.plain_copy(self.tables) if weights.has_shards(self.tables) else self.tables
-            binding, bias = self._binder.bind(tables, self._binder.resolve(ids, self.unknown), device, self.unknown)
-        return merging.merge(self.backbone, binding, bias, self._plan.head)
+        return merging.merge(self.backbone, self._view(attribute_ids), self._plan.head)
 
     def export_peft(self, folder: str | os.PathLike[str]) -> None:
         """Write the general view as a LoRA checkpoint for `peft.PeftModel.from_pretrained`."""
@@ -179,10 +168,6 @@ class Persistence(Parts):
         if "_saved" in vars(self):
             self._kept()
         super()._train_only(names)
-
-    def _reshard(self) -> None:
-        """FSDP2 may have left gathered copies in its shards' places. It puts the shards back for a `state_dict`."""
-        nn.Module.state_dict(self)
 
     def _load(self, saved: Checkpoint) -> None:
         self._reshard()

@@ -30,7 +30,10 @@ def check_same_meaning(
 
     Without `scales` they are a bare state, which may be meant for a part of the model, or hold only a part.
     """
-    for name, value in scales_of(config).items():
+    ours = scales_of(config)
+    if scales is not None and ("fine_rank" in scales) != ("fine_rank" in ours):
+        raise ValueError(f"the checkpoint's fine_kind is not this model's, which is {config.fine_kind!r}; {_ADVICE}")
+    for name, value in ours.items():
         if scales is not None and scales[name] != value:
             raise ValueError(f"the checkpoint's {name} is {scales[name]}, and this model's is {value}; {_ADVICE}")
     then, now = ({plain_name(key) for key in keys if _ADAPTER.search(key)} for keys in (saved, own))

@@ -30,8 +30,8 @@ class Binding:
 
     Args:
         samples: rows of a padded batch, or segments of a packed one
-        rows: for each attribute, each fine adapter's [samples, q, n] factors; or, with `projected` storage, one
-            [samples, id_dim] tensor from which each adapter makes its own
+        rows: for each attribute, the factors in a row, such as each fine adapter's D as [samples, q, n]; or, with
+            `projected` storage, one [samples, id_dim] tensor from which each adapter makes its own
         ids: for each attribute, [samples]: the sample's own position in `rows`, or −1
         gate: [samples], how many ids are unknown; None to skip the general module
         device: that of the other tensors

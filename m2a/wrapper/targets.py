@@ -194,6 +194,8 @@ def _body(model: Any, layers: Modules, config: M2AConfig) -> set[str]:
 def _describe(modules: Modules, config: M2AConfig, fine: set[str], coarse: set[str], fused: set[str]) -> list[Target]:
     _named("factor_shapes", list(config.factor_shapes), fine | coarse)
     targets, towers = [], structure.in_towers(modules) & fine
+    if config.fine_kind == "lora":  # As in PEFT: one A serves all thirds, and any LoRA of the layer can be loaded.
+        fused = set()
     sizes = {name: widths(layer) for name, layer in modules.items() if name in fine or name in coarse}
     sizes |= {name: (sizes[name][0],) * 2 for name in fused & sizes.keys()}
     with_kron = {name: sizes[name] for name in (sizes if config.coarse == "kron" else fine)}

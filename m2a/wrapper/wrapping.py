@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from m2a.rows.tables import IdTable, Tables, check_fits
 from m2a.wrapper import heads, recomputation
 from m2a.wrapper.compat import children_of, execution_device
 from m2a.wrapper.config import M2AConfig, active_attributes
 from m2a.wrapper.layers import AdaptedLayer, Adapter, GroupedLinear
+from m2a.wrapper.row_layout import initial_row, row_width
 from m2a.wrapper.scope import Owner
 from m2a.wrapper.targets import Target, find_groups, find_head, find_targets
 
@@ -20,13 +21,13 @@ class Plan:
     """What wrapping will do. Making one checks the settings against the backbone, and changes nothing.
 
     Args:
-        widths: of each fine adapter's part of a table's row; with `projected` storage, the whole row's
+        width: of a fine table's row, or 0
         labels: the width of a logit bias, or 0
     """
 
     targets: list[Target]
     head: list[str]
-    widths: list[int]
+    width: int
     labels: int
 
 
@@ -49,11 +50,8 @@ def make_plan(backbone: Any, config: M2AConfig, targets: list[Target] | None = N
             "load it again, and wrap it before its first forward pass"
         )
     targets = find_targets(backbone, config) if targets is None else targets
-    widths = [t.shape[1] * t.shape[3] for t in targets if t.fine for _ in range(2 if t.fused else 1)]
-    if widths and config.storage == "projected":
-        widths = [config.id_dim]
     labels: Any = backbone.config.num_labels if config.logit_bias else 0  # type: ignore[union-attr]
-    return Plan(targets, find_head(backbone, config), widths, labels)
+    return Plan(targets, find_head(backbone, config), row_width(targets, config), labels)
 
 
 def is_classifier(backbone: nn.Module) -> bool:
@@ -66,17 +64,17 @@ def build_tables(backbone: nn.Module, config: M2AConfig, plan: Plan, *, on_host:
     if on_host or empty:
         like["device"] = torch.device("meta" if empty else "cpu")
     columns, counts, active = list(config.attributes), config.counts, active_attributes(config)
-    ids, width = sum(counts[name] for name in active), sum(plan.widths) + plan.labels
+    ids, width = sum(counts[name] for name in active), plan.width + plan.labels
     check_fits(f"The tables ({ids:,} ids × {width:,} numbers)", ids * width * like["dtype"].itemsize, like["device"])
 
-    def build(width: int) -> list[IdTable]:
-        return [
-            IdTable(name, columns.index(name), torch.zeros(counts[name], width, **like), on_host=on_host)
-            for name in active
-            if width
-        ]
+    def build(name: str, width: int, initial: Tensor | None = None) -> IdTable:
+        weight = (
+            torch.zeros(counts[name], width, **like) if initial is None else initial.to(**like).repeat(counts[name], 1)
+        )
+        return IdTable(name, columns.index(name), weight, on_host=on_host, initial=initial)
 
-    return Tables(build(sum(plan.widths)), build(plan.labels))
+    fine = [build(name, plan.width, initial_row(name, plan.targets, config)) for name in active if plan.width]
+    return Tables(fine, [build(name, plan.labels) for name in active if plan.labels])
 
 
 @dataclass

@@ -10,7 +10,9 @@ import m2a
 
 def shapes(model):
     layers = [(name.rpartition(".")[2], layer) for name, layer in model.named_modules() if hasattr(layer, "adapters")]
-    return {name: (*own.fine_c[0].shape, own.q) for name, layer in layers if layer.fine for own in layer.adapters}
+    return {
+        name: (*own.fine_c[0].shape, own.shapes[0][0]) for name, layer in layers if layer.fine for own in layer.adapters
+    }
 
 
 @pytest.mark.parametrize(
@@ -49,3 +51,8 @@ def test_a_save_records_the_shapes_and_merges(tmp_path):
 def test_a_side_is_a_whole_number(side):
     with pytest.raises(ValueError, match="kron_side is"):
         m2a.M2AConfig({"user": 2}, kron_side=side)
+
+
+def test_a_coarse_kronecker_term_shares_a_call_with_a_fine_layer():
+    model = wrapped("llama", "clm", kron_side=2, coarse="kron", fine_targets=["v_proj"])
+    assert_same(model(tokens(), attribute_ids=IDS).logits[3], model.merge(IDS[3])(tokens()).logits[3])
