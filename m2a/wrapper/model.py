@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import ForSequenceClassificationLoss
 
 from m2a.rows.compat import in_backward_pass
-from m2a.wrapper import caches, from_peft, heads, recomputation
+from m2a.wrapper import caches, from_peft, heads, recomputation, serving
 from m2a.wrapper.compat import execution_device, uncompiled
 from m2a.wrapper.config import M2AConfig, check_chance
 from m2a.wrapper.ids import as_keys
@@ -114,6 +114,8 @@ class M2AModel(Persistence):
         """The backbone's `generate`, with a row of `attribute_ids` for each prompt. Left out, all ids are unknown."""
         if not self._generates:
             raise TypeError(f"{type(self.backbone).__name__} cannot generate; expected a language model")
+        if kwargs.get("cache_implementation") == "paged":
+            serving.refuse_manager(self)
         prompts = kwargs if inputs is None else {**kwargs, self._inputs.batched[0]: inputs}
         frame, ids, _ = self._prepare(prompts, attribute_ids, False, 0.0, packs=False)
         if frame.binding is not None and frame.binding.samples > 1:
@@ -123,6 +125,25 @@ class M2AModel(Persistence):
         if ids is not None:
             caches.stamp(output, ids)
         return output
+
+    def generate_batch(self, inputs: Any, *args: Any, attribute_ids: Ids | None = None, **kwargs: Any) -> Any:
+        """transformers' continuous batching, with a row of `attribute_ids` for each list of tokens in `inputs`.
+
+        Returns its `GenerationOutput`s by name, in the order of `inputs`, and raises if any request fails.
+        """
+        frame, ids = self._new_frame(), None
+        if self.m2a_config.attributes and not frame.disabled:
+            given = self._standing(kwargs, len(inputs), training=False) if attribute_ids is None else attribute_ids
+            ids = self._checked(given, len(inputs), execution_device(self.backbone))
+        return serving.generate_batch(self, frame, self._binder, inputs, ids, *args, **kwargs)
+
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
+        serving.refuse_manager(self)
+        return self.backbone.init_continuous_batching(*args, **kwargs)
+
+    def continuous_batching_context_manager(self, *args: Any, **kwargs: Any) -> Any:
+        serving.refuse_manager(self)
+        return self.backbone.continuous_batching_context_manager(*args, **kwargs)
 
     def use_ids(self, attribute_ids: Ids) -> contextlib.AbstractContextManager[None]:
         """Give these ids to the block's calls that bring none, the backbone's too. One row serves all samples."""
