@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from unittest import mock
 
 import torch
@@ -135,12 +135,13 @@ def _tensors(case, samples, seq_len):
 
     ids, gate, projections = torch.arange(samples), torch.arange(samples) % 2.0, []
     for output in case.outputs:
-        lora = [
-            LoRA(trained(rank, case.d_in), trained(output.d_out, rank), 0.5, output.dropout, None)
-            for rank in output.ranks
-        ]
-        for index in output.gated:
-            lora[index].gate = gate
+        lora = []
+        for index, (rank, tables) in enumerate(zip_longest(output.ranks, output.tables, fillvalue="")):
+            a = trained(*[samples] * ("a" in tables), rank, case.d_in)
+            b = trained(*[samples] * ("b" in tables), output.d_out, rank)
+            lora.append(
+                LoRA(a, b, 0.5, output.dropout, gate if index in output.gated else None, ids if tables else None)
+            )
         kron = [Kron(trained(p, m), trained(samples, q, n), ids.clone(), 0.25) for p, q, m, n in output.kron]
         weight = torch.empty(output.d_out, case.d_in, dtype=torch.bfloat16)
         projections.append(Projection(weight, weight.new_empty(output.d_out) if output.bias else None, lora, kron))

@@ -32,6 +32,10 @@ BATCHES = {
     "bert": Batch("BERT, rank 16, 32×512 tokens", 32, 512, 0.85),
     "bert_rank_128": Batch("BERT, rank 128, 32×512 tokens", 32, 512, None),
     "llama": Batch("Llama, rank 16, 8,192 packed tokens", 16, 512, 0.85),
+    "bert_side_4": Batch("BERT, side 4", 32, 512, 0.85),
+    "llama_side_4": Batch("Llama, side 4", 16, 512, 0.85),
+    "bert_lora_each": Batch("BERT, a LoRA for each id", 32, 512, 0.85),
+    "llama_lora_each": Batch("Llama, a LoRA for each id", 16, 512, 0.85),
 }
 TARGETS = {
     "fewer than 2 programs on a multiprocessor": lambda kernel: kernel.resident >= 2,

@@ -108,4 +108,8 @@ def thin_rank(term: Term) -> int:
     if isinstance(term, LoRA):
         return term.a.shape[-2]
     (p, m), (_, q, n) = term.c.shape, term.d.shape
+    return narrow_rank(p, q, m, n)
+
+
+def narrow_rank(p: int, q: int, m: int, n: int) -> int:
     return m * q if m * q <= _NARROW and 2 * m * q <= min(p * q, m * n) else 0

@@ -17,11 +17,25 @@ from m2a_kernels.gradient import Wiring
 from m2a_kernels.validation import make_call
 
 
-def attention(d_in: int, d_value: int, rank: int = 16, *, packed: bool = False, dropout: float = 0.0) -> Case:
-    """Return query, key and value as the wrapper trains them: float32 factors, a gated second LoRA, two attributes."""
+def attention(
+    d_in: int,
+    d_value: int,
+    rank: int = 16,
+    *,
+    packed: bool = False,
+    dropout: float = 0.0,
+    side: int | None = None,
+    kind: str = "kron",
+) -> Case:
+    """Return query, key and value as the wrapper trains them, with float32 factors.
+
+    That is a LoRA, a gated one and two attributes of this `side`; or, if `kind` is "lora", a LoRA for each id alone.
+    """
 
     def adapted(d_out: int) -> Output:
-        return Output(d_out, (rank, rank), (factor_shapes(d_in, d_out),) * 2, gated=(1,), dropout=dropout)
+        if kind == "lora":
+            return Output(d_out, (rank,), dropout=dropout, tables=("ab",))
+        return Output(d_out, (rank, rank), (factor_shapes(d_in, d_out, side),) * 2, gated=(1,), dropout=dropout)
 
     outputs = (adapted(d_in), Output(d_value), adapted(d_value))
     return Case(d_in, outputs, packed=packed, fp32_factors=True, frozen=("weight", "bias"))

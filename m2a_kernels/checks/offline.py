@@ -28,6 +28,10 @@ RECIPES = {
     "bert_rank_128": attention(768, 768, 128),
     "llama": attention(4096, 1024, packed=True),
     "llama_dropout": attention(4096, 1024, packed=True, dropout=0.1),
+    "bert_side_4": attention(768, 768, side=4),
+    "llama_side_4": attention(4096, 1024, packed=True, side=4),
+    "bert_lora_each": attention(768, 768, kind="lora"),
+    "llama_lora_each": attention(4096, 1024, packed=True, kind="lora"),
 }
 HEADER = f"{'target':8}{'kernel':22}{'dtype':10}{'width':>6}{'registers':>11}{'spilled':>9}{'shared':>9}  tensor cores"
 _TENSOR_CORES = re.compile(r"\bmma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma")

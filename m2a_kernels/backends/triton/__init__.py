@@ -11,6 +11,7 @@ from m2a_kernels.backends.triton.runner import Runner
 from m2a_kernels.backends.triton.tiles import CHIPS, Chip
 from m2a_kernels.call import Batch, ProjectionShape
 from m2a_kernels.form import Form
+from m2a_kernels.terms import narrow_rank
 
 # Tokens, rows of a table and weights have 64-bit offsets. Those within a tile of tokens, or one factor, have 32 bits.
 MAX_WIDTH = 2**20
@@ -26,9 +27,10 @@ def refusal(device: torch.device, dtype: torch.dtype, shapes: Sequence[Projectio
     chip = chip_of(device)
     if isinstance(chip.arch, int) and chip.arch < 80:
         return f"the GPU has compute capability {chip.arch / 10}; it needs 8.0 or later"
-    if sum(rank for shape in shapes for rank in shape.ranks) > MAX_WIDTH:
+    ranks = [sum(shape.ranks) + sum(narrow_rank(*sides) for sides in shape.kron) for shape in shapes]
+    if sum(ranks) > MAX_WIDTH:
         return f"the ranks add up to more than {MAX_WIDTH:,}"
-    joined = sum(rank * (shape.d_in + shape.d_out) for shape in shapes for rank in shape.ranks)
+    joined = sum(rank * (shape.d_in + shape.d_out) for shape, rank in zip(shapes, ranks, strict=True))
     if joined > MAX_FACTOR:
         return f"the LoRA factors have {joined:,} elements in all; it takes at most {MAX_FACTOR:,}"
     for shape in shapes:

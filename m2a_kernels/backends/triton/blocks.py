@@ -19,9 +19,21 @@ def below(block, SIZE: tl.constexpr):
 
 @triton.jit
 def place(MATRIX: tl.constexpr, rows, columns):
-    """Return the offsets of MATRIX[rows, columns], and which of them lie within it."""
-    offsets = MATRIX.offset + rows[:, None] * MATRIX.row_stride + columns[None, :] * MATRIX.column_stride
-    return offsets, below(rows, MATRIX.rows)[:, None] & below(columns, MATRIX.columns)[None, :]
+    """Return the offsets of MATRIX[rows, columns], and which of them are neither past its edges nor its zeros."""
+    within = below(rows, MATRIX.rows)[:, None] & below(columns, MATRIX.columns)[None, :]
+    rows, columns = rows[:, None], columns[None, :]
+    offsets = MATRIX.offset
+    if MATRIX.inner > 1:
+        within &= rows % MATRIX.inner == columns % MATRIX.inner
+        offsets += rows % MATRIX.inner * MATRIX.copy_stride
+        rows, columns = rows // MATRIX.inner, columns // MATRIX.inner
+    if MATRIX.outer > 1:
+        ROWS: tl.constexpr = MATRIX.rows // MATRIX.outer
+        COLUMNS: tl.constexpr = MATRIX.columns // MATRIX.outer
+        within &= rows // ROWS == columns // COLUMNS
+        offsets += rows // ROWS * MATRIX.copy_stride
+        rows, columns = rows % ROWS, columns % COLUMNS
+    return offsets + rows * MATRIX.row_stride + columns * MATRIX.column_stride, within
 
 
 @triton.jit
@@ -32,10 +44,10 @@ def load_block(args, MATRIX: tl.constexpr, rows, columns):
 
 
 @triton.jit
-def table_row(args, TERM: tl.constexpr, sample):
+def table_row(args, TABLE: tl.constexpr, sample):
     """Return the sample's row of the table, or −1 if it has none. An id outside the table counts as none."""
-    row = tl.load(args.memory[TERM.ids] + sample)
-    return tl.where((row >= 0) & (row < args.counts[TERM.rows]), row, -1)
+    row = tl.load(args.memory[TABLE.ids] + sample)
+    return tl.where((row >= 0) & (row < args.counts[TABLE.rows]), row, -1)
 
 
 @triton.jit
@@ -44,7 +56,28 @@ def gather_block(args, TERM: tl.constexpr, row, rows, columns):
     offsets, within = place(TERM.d, rows, columns)
     if TERM.window is not None:
         within &= ((columns >= TERM.window[0]) & (columns < TERM.window[1]))[None, :]
-    return tl.load(args.memory[TERM.d.slot] + row * args.counts[TERM.row_stride] + offsets, within & (row >= 0), 0.0)
+    return _load_in_row(args, TERM.d.slot, TERM.table, row, offsets, within)
+
+
+@triton.jit
+def factor_row(args, JOINED: tl.constexpr, sample):
+    return 0 if JOINED.table is None else table_row(args, JOINED.table, sample)
+
+
+@triton.jit
+def load_factor(args, JOINED: tl.constexpr, row, ranks, columns):
+    """Return a block of thin terms' factor in x's dtype. `row` is `factor_row`'s."""
+    if JOINED.table is None:
+        factor = load_block(args, JOINED.factor, ranks, columns)
+    else:
+        offsets, within = place(JOINED.factor, ranks, columns)
+        factor = _load_in_row(args, JOINED.factor.slot, JOINED.table, row, offsets, within)
+    return factor.to(args.memory[JOINED.narrow.slot].dtype.element_ty)
+
+
+@triton.jit
+def _load_in_row(args, SLOT: tl.constexpr, TABLE: tl.constexpr, row, offsets, within):
+    return tl.load(args.memory[SLOT] + row * args.counts[TABLE.row_stride] + offsets, within & (row >= 0), 0.0)
 
 
 @triton.jit

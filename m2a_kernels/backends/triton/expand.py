@@ -1,5 +1,5 @@
-# mypy: allow-untyped-defs
-"""LoRA's second product, for every output in one launch: y = start + bias + h Bᵀ, and dx = start + dropout(g A)."""
+# mypy: allow-untyped-defs, disable-error-code="assignment, index"
+"""The thin terms' second product, all in one launch: y = start + bias + h Bᵀ, and dx = start + dropout(g A)."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from m2a_kernels.backends.triton.blocks import applies, below, keep_mask, load_block, load_seed, token_rows
+from m2a_kernels.backends.triton.blocks import applies, below, factor_row, keep_mask, load_factor, load_seed, token_rows
 from m2a_kernels.backends.triton.launch import Launch, Setting
 from m2a_kernels.backends.triton.operands import Output
 from m2a_kernels.backends.triton.segments import span_of
@@ -20,6 +20,13 @@ class _Job:
     columns: int
     steps: tuple[int, ...]
 
+    @property
+    def at_once(self) -> bool:
+        """Whether all loads can come first, so that none is waited for in turn. Loops leave no registers for that."""
+        pairs = zip(self.output.lora, self.steps, strict=True)
+        plain = all(joined.factor.rows <= step and not (joined.gated or joined.dropout) for joined, step in pairs)
+        return plain and sum(self.steps) <= 64
+
 
 def expand(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
     """The outputs have no sources."""
@@ -31,7 +38,8 @@ def expand(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
         for output in outputs:
             columns = block(output.width, tiles.width)
             jobs.append((_Job(output, columns, rank_steps(output, tiles)), blocks_in(output.width, columns)))
-        return setting.over_tokens(expand_kernel, jobs, tiles, updated=outputs)
+        by_sample = any(joined.table for output in outputs for joined in output.lora)
+        return setting.launch(expand_kernel, jobs, tiles, outputs, by_sample=by_sample)
 
     return [setting.tunable(build, setting.tiles("expand"))] if outputs else []
 
@@ -43,25 +51,39 @@ def rank_steps(output: Output, tiles: Tiles) -> tuple[int, ...]:
 @triton.jit
 def expand_kernel(args, PLAN: tl.constexpr):
     part = tl.program_id(0) % PLAN.parts
-    first, count = span_of(args, tl.program_id(0) // PLAN.parts, PLAN.tile)
+    sample, first, count = span_of(args, tl.program_id(0) // PLAN.parts, PLAN)
     for index in tl.static_range(len(PLAN.jobs)):
-        if (part >= PLAN.bounds[index]) & (part < PLAN.bounds[index + 1]):
-            _block(args, PLAN.jobs[index], part - PLAN.bounds[index], first, count, PLAN.tile, PLAN.precision)
+        if (count > 0) & (part >= PLAN.bounds[index]) & (part < PLAN.bounds[index + 1]):
+            _block(args, PLAN.jobs[index], part - PLAN.bounds[index], sample, first, count, PLAN.tile, PLAN.precision)
 
 
 @triton.jit
-def _block(args, JOB: tl.constexpr, part, first, count, TILE: tl.constexpr, PRECISION: tl.constexpr):
+def _block(args, JOB: tl.constexpr, part, sample, first, count, TILE: tl.constexpr, PRECISION: tl.constexpr):
     column = part * JOB.columns + tl.arange(0, JOB.columns)
-    # Loading the start first saves waiting for it in turn. Beside a loop of products there are no registers for that.
-    EARLY: tl.constexpr = len(JOB.steps) == 1 and JOB.output.lora[0].factor.rows <= JOB.steps[0]
     total = tl.zeros((TILE, JOB.columns), tl.float32)
-    if EARLY:
+    if JOB.at_once:
+        operands = ()
+        for index in tl.static_range(len(JOB.steps)):
+            rank = tl.arange(0, JOB.steps[index])
+            operands += (_operands(args, JOB.output.lora[index], sample, first, count, rank, column, TILE),)
         total = add_start(args, JOB.output, total, first, count, column)
-    for index in tl.static_range(len(JOB.steps)):
-        total = add_expansion(args, JOB.output.lora[index], total, first, count, column, JOB.steps[index], PRECISION)
-    if not EARLY:
+        for index in tl.static_range(len(JOB.steps)):
+            total = tl.dot(operands[index][0], operands[index][1], total, input_precision=PRECISION)
+    else:
+        for index in tl.static_range(len(JOB.steps)):
+            total = add_expansion(
+                args, JOB.output.lora[index], total, sample, first, count, column, JOB.steps[index], PRECISION
+            )
         total = add_start(args, JOB.output, total, first, count, column)
     store_output(args, JOB.output, total, first, count, column)
+
+
+@triton.jit
+def _operands(args, JOINED: tl.constexpr, sample, first, count, rank, column, TILE: tl.constexpr):
+    token = tl.arange(0, TILE)
+    live = (token < count)[:, None] & below(rank, JOINED.factor.rows)[None, :]
+    narrow = tl.load(token_rows(args, JOINED.narrow, first, token, rank), live, 0.0)
+    return narrow, load_factor(args, JOINED, factor_row(args, JOINED, sample), rank, column)
 
 
 @triton.jit
@@ -69,6 +91,7 @@ def add_expansion(
     args,
     JOINED: tl.constexpr,
     total,
+    sample,
     first,
     count,
     column,
@@ -83,9 +106,7 @@ def add_expansion(
         product = total if JOINED.dropout is None else tl.zeros_like(total)
         for start in range(0, JOINED.factor.rows, STEP):
             rank = start + tl.arange(0, STEP)
-            live = (token < count)[:, None] & below(rank, JOINED.factor.rows)[None, :]
-            narrow = tl.load(token_rows(args, JOINED.narrow, first, token, rank), live, 0.0)
-            factor = load_block(args, JOINED.factor, rank, column)
+            narrow, factor = _operands(args, JOINED, sample, first, count, rank, column, TILE)
             if TRANSPOSED:
                 product = tl.dot(tl.trans(factor), tl.trans(narrow), product, input_precision=PRECISION)
             else:

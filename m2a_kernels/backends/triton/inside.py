@@ -48,7 +48,7 @@ def inside(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
             steps = tuple(_step(source, tiles.depth) for source in output.sources)
             job = _Job(output, tiles.width, rank_steps(output, tiles), steps, setting.overlaps_products)
             jobs.append((job, blocks_in(output.width, tiles.width)))
-        return setting.over_samples(inside_kernel, jobs, tiles)
+        return setting.launch(inside_kernel, jobs, tiles)
 
     return [setting.tunable(build, setting.tiles("inside"))] if outputs else []
 
@@ -82,7 +82,7 @@ def _block(args, JOB: tl.constexpr, part, sample, first, count, TILE: tl.constex
     total = tl.zeros((JOB.columns, TILE), tl.float32)
     for index in tl.static_range(len(JOB.rank_steps)):
         total = add_expansion(
-            args, OUTPUT.lora[index], total, first, count, column, JOB.rank_steps[index], PRECISION, True
+            args, OUTPUT.lora[index], total, sample, first, count, column, JOB.rank_steps[index], PRECISION, True
         )
     for index in tl.static_range(len(JOB.steps)):
         total = _add_product(args, JOB, index, total, sample, first, count, start, PRECISION)
@@ -150,8 +150,8 @@ def _load_c(args, C: tl.constexpr, row, along_m):
 def _load_d(args, TERM: tl.constexpr, WEIGHT: tl.constexpr, sample, along_n, along_q):
     """Return s·Dᵀ[along_n, along_q] for the sample, or zeros if it has no row."""
     DTYPE: tl.constexpr = args.memory[WEIGHT.slot].dtype.element_ty
-    row = table_row(args, TERM, sample)
-    table = args.memory[TERM.d.slot] + row * args.counts[TERM.row_stride]
+    row = table_row(args, TERM.table, sample)
+    table = args.memory[TERM.d.slot] + row * args.counts[TERM.table.row_stride]
     offsets = along_q[None, :] * TERM.d.row_stride + along_n[:, None] * TERM.d.column_stride
     block = tl.load(table + offsets, (along_q < TERM.d.rows)[None, :] & (row >= 0), 0.0)
     if DTYPE.primitive_bitwidth == 16 and WEIGHT.column_stride == 1 and not _SPILLS_ON_IDENTITY:

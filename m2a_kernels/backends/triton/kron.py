@@ -94,7 +94,7 @@ def kron(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
         tiles = fixed._replace(warps=warps)
         if not all(_fits(job, tiles.stages, setting) for job in jobs):
             tiles = tiles._replace(stages=min(tiles.stages, 2))
-        return setting.tunable(lambda tiles: setting.over_samples(kron_kernel, work, tiles, updated), tiles)
+        return setting.tunable(lambda tiles: setting.launch(kron_kernel, work, tiles, updated), tiles)
 
     return [launch(launches[key], key[1]) for key in sorted(launches)]
 
@@ -205,7 +205,7 @@ def _stream(args, JOB: tl.constexpr, part, sample, first, count, STAGES: tl.cons
 def _rows(args, STREAM: tl.constexpr, sample):
     rows = ()
     for index in tl.static_range(len(STREAM.source.kron)):
-        rows += (table_row(args, STREAM.source.kron[index], sample),)
+        rows += (table_row(args, STREAM.source.kron[index].table, sample),)
     return rows
 
 

@@ -75,14 +75,14 @@ def kron_grads(setting: Setting, x: int, dy: int, grads: Sequence[KronGrad]) -> 
             taken, partials = wanted[of_c][start : start + _TOGETHER], []
             for term, grad in taken:
                 partials.append(Partials(slot, stride, offset, tile, copies[of_c], by_sample=True))
-                sums.append(Sum(partials[-1], grad, sizes[of_c], None if of_c else term))
+                sums.append(Sum(partials[-1], grad, sizes[of_c], None if of_c else term.table))
                 offset += room_for(copies[of_c] * sizes[of_c])
             job = _Job(of_c, *operands, blocks[of_c], counts[of_c], tuple(term for term, _ in taken), tuple(partials))
             jobs.append((job, prod(job.counts)))
 
     warps = streaming_warps(min(blocks[True][:2]), max(*blocks[True], *blocks[False]), setting.dtype)
     tiles = tiles._replace(tokens=tile, warps=warps)
-    return setting.tunable(lambda tiles: setting.over_samples(kron_grads_kernel, jobs, tiles), tiles), sums
+    return setting.tunable(lambda tiles: setting.launch(kron_grads_kernel, jobs, tiles), tiles), sums
 
 
 def _blocks(sides: tuple[int, ...], tiles: Tiles) -> tuple[int, ...]:
@@ -116,7 +116,7 @@ def _partial(args, JOB: tl.constexpr, part, tile, sample, first, count, PRECISIO
     rows, factors, totals = (), (), ()
     highest = tl.full((), -1, tl.int64)
     for index in tl.static_range(len(JOB.terms)):
-        rows += (table_row(args, JOB.terms[index], sample),)
+        rows += (table_row(args, JOB.terms[index].table, sample),)
         highest = tl.maximum(highest, rows[index])
         if JOB.of_c:
             factors += (gather_block(args, JOB.terms[index], rows[index], inner, outer).to(DTYPE),)

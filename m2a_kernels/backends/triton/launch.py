@@ -82,24 +82,22 @@ class Setting:
     def tiles(self, kernel: str) -> Tiles:
         return fixed_tiles(kernel, self.chip, self.dtype)
 
-    def over_tokens(
-        self, kernel: Any, jobs: Sequence[tuple[Any, int]], tiles: Tiles, updated: Sequence[Output] = ()
+    def launch(
+        self,
+        kernel: Any,
+        jobs: Sequence[tuple[Any, int]],
+        tiles: Tiles,
+        updated: Sequence[Output] = (),
+        *,
+        by_sample: bool = True,
     ) -> Launch:
-        """Return a launch whose tiles take no notice of samples. `jobs` has each with its programs for one tile."""
-        launch = self.over_samples(kernel, jobs, tiles, updated)
-        parts, tile = launch.plan.parts, tiles.tokens
-        plan = replace(launch.plan, boundaries=None)  # so that padded and packed batches share the code
-        return replace(launch, plan=plan, programs=lambda args: parts * -(-args.tokens // tile))
-
-    def over_samples(
-        self, kernel: Any, jobs: Sequence[tuple[Any, int]], tiles: Tiles, updated: Sequence[Output] = ()
-    ) -> Launch:
-        """Return a launch whose tiles each lie in one sample."""
+        """`jobs` has each with its programs for one tile. Tiles `by_sample` each lie in one sample."""
         bounds = tuple(accumulate((programs for _, programs in jobs), initial=0))
         parts, tile = bounds[-1], tiles.tokens
-        plan = Plan(tuple(job for job, _ in jobs), bounds, tile, tiles.stages, self.boundaries, self.precision)
+        boundaries = self.boundaries if by_sample else None  # Padded and packed batches then share the code.
+        plan = Plan(tuple(job for job, _ in jobs), bounds, tile, tiles.stages, by_sample, boundaries, self.precision)
         in_place = tuple(output.y for output in updated if output.start == output.y)
-        return Launch(kernel, plan, lambda args: parts * tile_count(args, tile), tiles, updated=in_place)
+        return Launch(kernel, plan, lambda args: parts * tile_count(args, tile, by_sample), tiles, updated=in_place)
 
     @staticmethod
     def tunable(build: Callable[[Tiles], Launch], tiles: Tiles) -> Launch:

@@ -1,5 +1,8 @@
 # mypy: allow-untyped-defs
-"""LoRA's factor gradients, dB = dyᵀ h and dAᵀ = dropout(x)ᵀ g, as float32 partial sums over tiles of tokens."""
+"""The thin factors' gradients, dB = dyᵀ h and dAᵀ = dropout(x)ᵀ g, as float32 partial sums over tiles of tokens.
+
+They read no factor, so a table's gradient shares a product with the others. Each tile must then lie in one sample.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,12 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
-from m2a_kernels.backends.triton.blocks import applies, below, completed, keep_mask, load_seed, token_rows
+from m2a_kernels.backends.triton.blocks import applies, below, completed, keep_mask, load_seed, place, token_rows
 from m2a_kernels.backends.triton.launch import Launch, Setting
-from m2a_kernels.backends.triton.operands import Joined, Matrix, PerToken
+from m2a_kernels.backends.triton.operands import Joined, Matrix, PerToken, Table
 from m2a_kernels.backends.triton.reduce import Partials, Sum, room_for
-from m2a_kernels.backends.triton.segments import span_of
+from m2a_kernels.backends.triton.segments import span_of, tile_count
 from m2a_kernels.backends.triton.tiles import Tiles, block, blocks_in
+
+TILE = 1024
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class LoRAGrad:
     wide: int
     joined: Joined
     grads: tuple[Matrix, ...]
+    tables: tuple[Table | None, ...]
 
 
 @dataclass(frozen=True)
@@ -44,16 +50,17 @@ def lora_grads(setting: Setting, grads: Sequence[LoRAGrad]) -> tuple[list[Launch
     if not grads:
         return [], []
     # A tile's partial sums should be small beside the activations that it reads.
-    tile = 1024
-    stride = sum(room_for(target.rows * target.columns) for grad in grads for target in grad.grads)
-    slot = setting.workspace.reserve(torch.float32, lambda args: blocks_in(args.tokens, tile) * stride)
+    tile, by_sample = TILE, any(any(grad.tables) for grad in grads)
+    stride = sum(room_for(target.copies * target.size) for grad in grads for target in grad.grads)
+    slot = setting.workspace.reserve(torch.float32, lambda args: tile_count(args, tile, by_sample) * stride)
     sums, partials, offset = [], [], 0
     for grad in grads:
         own = []
-        for target in grad.grads:
-            own.append(replace(target, slot=slot, offset=offset))
-            sums.append(Sum(Partials(slot, stride, offset, tile), target.slot, target.rows * target.columns))
-            offset += room_for(target.rows * target.columns)
+        for target, table in zip(grad.grads, grad.tables, strict=True):
+            own.append(replace(target, slot=slot, offset=offset, copy_stride=target.size))
+            parts = Partials(slot, stride, offset, tile, target.copies, by_sample)
+            sums.append(Sum(parts, target.slot, target.size, table))
+            offset += room_for(target.copies * target.size)
         partials.append(tuple(own))
 
     def build(tiles: Tiles) -> Launch:
@@ -64,28 +71,28 @@ def lora_grads(setting: Setting, grads: Sequence[LoRAGrad]) -> tuple[list[Launch
             waits = grad.joined.dropout is not None and setting.overlaps_products
             job = _Job(PerToken(grad.wide, width), grad.joined, own, stride, columns, ranks, tiles.tokens, waits)
             jobs.append((job, blocks_in(width, columns) * blocks_in(rank, ranks)))
-        return setting.over_tokens(lora_grads_kernel, jobs, tiles._replace(tokens=tile))
+        return setting.launch(lora_grads_kernel, jobs, tiles._replace(tokens=tile), by_sample=by_sample)
 
     return [setting.tunable(build, setting.tiles("lora_grads"))], sums
 
 
 @triton.jit
 def lora_grads_kernel(args, PLAN: tl.constexpr):
+    tile = tl.program_id(0) // PLAN.parts
     part = tl.program_id(0) % PLAN.parts
+    _, first, count = span_of(args, tile, PLAN)
     for index in tl.static_range(len(PLAN.jobs)):
         if (part >= PLAN.bounds[index]) & (part < PLAN.bounds[index + 1]):
-            tile = tl.program_id(0) // PLAN.parts
-            _partial(args, PLAN.jobs[index], part - PLAN.bounds[index], tile, PLAN.tile, PLAN.precision)
+            _partial(args, PLAN.jobs[index], part - PLAN.bounds[index], tile, first, count, PLAN.tile, PLAN.precision)
 
 
 @triton.jit
-def _partial(args, JOB: tl.constexpr, part, tile, TILE: tl.constexpr, PRECISION: tl.constexpr):
+def _partial(args, JOB: tl.constexpr, part, tile, first, count, TILE: tl.constexpr, PRECISION: tl.constexpr):
     JOINED: tl.constexpr = JOB.joined
     RANK_BLOCKS: tl.constexpr = (JOINED.factor.rows + JOB.ranks - 1) // JOB.ranks
     column = part // RANK_BLOCKS * JOB.columns + tl.arange(0, JOB.columns)
     rank = part % RANK_BLOCKS * JOB.ranks + tl.arange(0, JOB.ranks)
     within = below(column, JOB.wide.stride)
-    first, count = span_of(args, tile, TILE)
 
     total = tl.zeros((JOB.columns, JOB.ranks), tl.float32)
     if applies(args, JOINED, first, count, TILE):  # `narrow` is zero where a gate is, so this only saves work.
@@ -112,6 +119,7 @@ def _partial(args, JOB: tl.constexpr, part, tile, TILE: tl.constexpr, PRECISION:
 @triton.jit
 def _store(args, PARTIAL: tl.constexpr, total, row, column, rank):
     """Store the ranks of `total` that are one term's."""
-    offsets = column[:, None] * PARTIAL.row_stride + rank[None, :] * PARTIAL.column_stride
-    within = below(column, PARTIAL.rows)[:, None] & ((rank >= 0) & (rank < PARTIAL.columns))[None, :]
-    tl.store(args.memory[PARTIAL.slot] + (row + PARTIAL.offset) + offsets, total, within)
+    offsets, within = place(PARTIAL, column, rank)
+    tl.store(
+        args.memory[PARTIAL.slot] + row + offsets, total, within & ((rank >= 0) & (rank < PARTIAL.columns))[None, :]
+    )

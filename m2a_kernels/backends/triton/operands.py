@@ -29,19 +29,51 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
+    """With `inner` it is kron(M, I_inner), and with `outer` kron(I_outer, M), where the strides are M's.
+
+    M then stands in it that many times. To read it, `copy_stride` is 0. Its gradient is the sum of the copies, which
+    are stored apart.
+    """
+
     slot: int
     rows: int
     columns: int
     row_stride: int
     column_stride: int = 1
     offset: int = 0
+    inner: int = 1
+    outer: int = 1
+    copy_stride: int = 0
 
     @property
     def T(self) -> "Matrix":
-        return Matrix(self.slot, self.columns, self.rows, self.column_stride, self.row_stride, self.offset)
+        strides = {"row_stride": self.column_stride, "column_stride": self.row_stride}
+        return replace(self, rows=self.columns, columns=self.rows, **strides)
+
+    @property
+    def copies(self) -> int:
+        return self.inner * self.outer
+
+    @property
+    def size(self) -> int:
+        """The elements of M."""
+        return self.rows * self.columns // self.copies**2
+
+    def with_identity(self, inner: int = 1, outer: int = 1) -> "Matrix":
+        copies = inner * outer
+        return replace(self, rows=self.rows * copies, columns=self.columns * copies, inner=inner, outer=outer)
 
     def part(self, first_row: int, rows: int) -> "Matrix":
         return replace(self, rows=rows, offset=self.offset + first_row * self.row_stride)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A factor with a row for each id. `ids` is a slot, and `rows` and `row_stride` are places in `counts`."""
+
+    ids: int
+    rows: int
+    row_stride: int
 
 
 @dataclass(frozen=True)
@@ -64,7 +96,7 @@ class Dropout:
 
 @dataclass(frozen=True)
 class Ranks:
-    """The ranks from `begin` to `end` of a `Joined` are one LoRA term's. `scale` is a place in `scales`."""
+    """The ranks from `begin` to `end` of a `Joined` are one term's. `scale` is a place in `scales`."""
 
     begin: int
     end: int
@@ -74,18 +106,20 @@ class Ranks:
 
 @dataclass(frozen=True)
 class Joined:
-    """LoRA terms that lie side by side, and take one product together.
+    """Thin terms that lie side by side, and take one product together.
 
     Args:
         factor: [ranks, width] in x's dtype: their A, or their Bᵀ
         narrow: their columns of the rank-sized products, h or g
         dropout: on the wide side. A term that has it is joined with no other.
+        table: `factor` is the first row of this, in any dtype. Such a term is joined with no other either.
     """
 
     factor: Matrix
     narrow: PerToken
     terms: tuple[Ranks, ...]
     dropout: Dropout | None
+    table: Table | None
 
     @property
     def gated(self) -> bool:
@@ -95,7 +129,7 @@ class Joined:
 
 @dataclass(frozen=True)
 class KronTerm:
-    """`c` is [p, m], and `d` is a table's first [q, n] row. `rows` and `row_stride` are places in `counts`.
+    """`c` is [p, m], and `d` is the table's first [q, n] row.
 
     Args:
         window: D has only these columns, from one up to the other, and zeros in the rest
@@ -103,9 +137,7 @@ class KronTerm:
 
     c: Matrix
     d: Matrix
-    ids: int
-    rows: int
-    row_stride: int
+    table: Table
     scale: int
     window: tuple[int, int] | None = None
 
@@ -142,7 +174,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Output:
-    """y = start + bias + the sources' products + the LoRA terms' expansions. `start` may be y itself."""
+    """y = start + bias + the sources' products + the thin terms' expansions. `start` may be y itself."""
 
     y: int
     width: int
@@ -161,7 +193,7 @@ class Plan:
     Args:
         tile: the tokens of one program
         stages: of the pipeline that loads ahead
-        boundaries: the slot of `cu_seqlens`, for a kernel whose tiles each lie in one sample
+        by_sample: each tile lies in one sample, and `boundaries` is then the slot of `cu_seqlens`
         precision: of float32 products
     """
 
@@ -169,6 +201,7 @@ class Plan:
     bounds: tuple[int, ...]
     tile: int
     stages: int
+    by_sample: bool
     boundaries: int | None
     precision: str
 

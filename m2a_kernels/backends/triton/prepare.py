@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""A pass's first launch: join the LoRA factors in x's dtype, give each token its gates, and assert on ids and bounds.
+"""A pass's first launch: join the shared thin factors in x's dtype, give each token its gates, and assert on ids.
 
 Later kernels would otherwise each load twice the bytes of float32 factors, and each search for a token's sample. A
 device assertion is a function call, which makes `ptxas` serialise a kernel's `wgmma`, so it belongs in this one.
@@ -14,7 +14,7 @@ import triton.language as tl
 
 from m2a_kernels.backends.triton.blocks import load_block, place
 from m2a_kernels.backends.triton.launch import Launch
-from m2a_kernels.backends.triton.operands import Arguments, KronTerm, Matrix, PerToken
+from m2a_kernels.backends.triton.operands import Arguments, Matrix, PerToken, Table
 from m2a_kernels.backends.triton.segments import sample_of
 from m2a_kernels.backends.triton.tiles import Tiles, blocks_in
 
@@ -41,15 +41,15 @@ class _Plan:
     copies: tuple[Copy, ...]
     bounds: tuple[int, ...]
     gates: tuple[Gate, ...]
-    tables: tuple[KronTerm, ...]
+    tables: tuple[Table, ...]
     boundaries: int | None
     checks: bool
 
 
 def prepare(
-    copies: Sequence[Copy], gates: Sequence[Gate], boundaries: int | None, checked: Sequence[KronTerm] | None
+    copies: Sequence[Copy], gates: Sequence[Gate], boundaries: int | None, checked: Sequence[Table] | None
 ) -> list[Launch]:
-    """With `checked`, also assert on those terms' ids and on `cu_seqlens`."""
+    """With `checked`, also assert on those tables' ids and on `cu_seqlens`."""
     checks = checked is not None and (bool(checked) or boundaries is not None)
     if not copies and not checks:
         return []
@@ -112,7 +112,7 @@ def _check(args, PLAN: tl.constexpr, sample):
     for index in tl.static_range(len(PLAN.tables)):
         row = tl.load(args.memory[PLAN.tables[index].ids] + sample, live, -1)
         fits = (row >= -1) & (row < args.counts[PLAN.tables[index].rows])
-        tl.device_assert(fits, "M2A: a Kronecker id is outside its table")
+        tl.device_assert(fits, "M2A: an id is outside its table")
     if PLAN.boundaries is not None:
         bounds = args.memory[PLAN.boundaries]
         rising = tl.load(bounds + sample, live, 0) <= tl.load(bounds + sample + 1, live, 0)

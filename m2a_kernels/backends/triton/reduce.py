@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from m2a_kernels.backends.triton.launch import Launch, Setting
-from m2a_kernels.backends.triton.operands import Arguments, KronTerm
+from m2a_kernels.backends.triton.operands import Arguments, Table
 from m2a_kernels.backends.triton.segments import segment
 from m2a_kernels.backends.triton.tiles import Tiles, block, blocks_in
 
@@ -39,12 +39,15 @@ class Sum:
     partials: Partials
     grad: int
     size: int
-    table: KronTerm | None = None
+    table: Table | None = None
 
     @property
     def columns(self) -> int:
-        """dC has hundreds of rows to add, and gets narrow programs."""
-        return block(self.size, 16 if self.partials.by_sample and self.table is None else 256)
+        """The more rows there are to add, the narrower the programs: a wide Kronecker term's dC has hundreds."""
+        partials = self.partials
+        if self.table is not None or not partials.by_sample:
+            return block(self.size, 256 if partials.copies == 1 else 64)
+        return block(self.size, 16 if partials.tile < 256 or partials.copies > 1 else 128)
 
     @property
     def blocks(self) -> int:

@@ -22,6 +22,7 @@ from m2a_kernels.backends.triton.compiler import (
 )
 from m2a_kernels.backends.triton.launch import INTERPRETED, Launch, Setting, Step, Workspace
 from m2a_kernels.backends.triton.operands import Arguments
+from m2a_kernels.backends.triton.placement import Numbers
 from m2a_kernels.backends.triton.tiles import Chip, alternatives
 from m2a_kernels.cache import Cache
 from m2a_kernels.call import Batch, roles_of
@@ -62,7 +63,7 @@ class Runner:
     """Runs the forward or the backward pass of one form, on the tensors that `passes` lists."""
 
     def __init__(self, form: Form, chip: Chip, *, backward: bool) -> None:
-        self.form, self.chip, self.numbers = form, chip, passes.Numbers(form)
+        self.form, self.chip, self.numbers = form, chip, Numbers(form)
         self._planner = passes.backward if backward else passes.forward
         self.dtypes = [tensor.dtype for tensor in form.tensors] + [form.dtype] * (1 + len(form.widths))
         self.dtypes += [form.tensors[slot].dtype for slot in form.wanted] if backward else []

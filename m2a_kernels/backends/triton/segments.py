@@ -14,7 +14,9 @@ from m2a_kernels.backends.triton.operands import Arguments
 PROBES = tl.constexpr(128)
 
 
-def tile_count(batch: Arguments, tile: int) -> int:
+def tile_count(batch: Arguments, tile: int, by_sample: bool = True) -> int:
+    if not by_sample:
+        return -(-batch.tokens // tile)
     if batch.seq_len:
         return batch.samples * -(-batch.seq_len // tile)
     return batch.tokens // tile + batch.samples
@@ -69,6 +71,10 @@ def sample_of(args, token, BOUNDARIES: tl.constexpr):
 
 
 @triton.jit
-def span_of(args, tile, TILE: tl.constexpr):
-    """For kernels whose tiles take no notice of samples: return a tile's first token (int64) and its number of them."""
-    return tile.to(tl.int64) * TILE, tl.minimum(args.tokens - tile * TILE, TILE)
+def span_of(args, tile, PLAN: tl.constexpr):
+    """Return what `locate` does. Tiles that take no notice of samples are all given the first."""
+    if PLAN.by_sample:
+        sample, first, count = locate(args, tile, PLAN.boundaries, PLAN.tile)
+    else:
+        sample, first, count = 0, tile.to(tl.int64) * PLAN.tile, tl.minimum(args.tokens - tile * PLAN.tile, PLAN.tile)
+    return sample, first, count
