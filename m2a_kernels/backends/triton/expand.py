@@ -16,36 +16,39 @@ from m2a_kernels.backends.triton.tiles import Tiles, block, blocks_in
 
 @dataclass(frozen=True)
 class _Job:
+    """A program writes its `columns` of a span of tokens, `tokens` of them at a time.
+
+    Args:
+        resident: whether it loads the factors once. Otherwise each product is a loop, in `steps` of ranks.
+    """
+
     output: Output
+    tokens: int
     columns: int
     steps: tuple[int, ...]
-
-    @property
-    def at_once(self) -> bool:
-        """Whether all loads can come first, so that none is waited for in turn. Loops leave no registers for that."""
-        pairs = zip(self.output.lora, self.steps, strict=True)
-        plain = all(joined.factor.rows <= step and not (joined.gated or joined.dropout) for joined, step in pairs)
-        return plain and sum(self.steps) <= 64
+    resident: bool
 
 
 def expand(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
     """The outputs have no sources."""
 
     def build(tiles: Tiles) -> Launch:
-        if any(joined.dropout for output in outputs for joined in output.lora):  # It needs a second accumulator.
-            tiles = tiles._replace(tokens=tiles.tokens // 2)
         jobs = []
         for output in outputs:
-            columns = block(output.width, tiles.width)
-            jobs.append((_Job(output, columns, rank_steps(output, tiles)), blocks_in(output.width, columns)))
+            columns, whole = block(output.width, tiles.width), rank_steps(output, 4 * tiles.depth)
+            resident = sum(whole) <= 2 * tiles.depth and not any(joined.gated for joined in output.lora)
+            job = _Job(output, tiles.tokens, columns, whole if resident else rank_steps(output, tiles.depth), resident)
+            jobs.append((job, blocks_in(output.width, columns)))
+        if all(job.resident for job, _ in jobs):
+            tiles = tiles._replace(tokens=max(tiles.span, tiles.tokens))
         by_sample = any(joined.table for output in outputs for joined in output.lora)
         return setting.launch(expand_kernel, jobs, tiles, outputs, by_sample=by_sample)
 
     return [setting.tunable(build, setting.tiles("expand"))] if outputs else []
 
 
-def rank_steps(output: Output, tiles: Tiles) -> tuple[int, ...]:
-    return tuple(block(joined.factor.rows, tiles.depth) for joined in output.lora)
+def rank_steps(output: Output, limit: int) -> tuple[int, ...]:
+    return tuple(block(joined.factor.rows, limit) for joined in output.lora)
 
 
 @triton.jit
@@ -54,36 +57,67 @@ def expand_kernel(args, PLAN: tl.constexpr):
     sample, first, count = span_of(args, tl.program_id(0) // PLAN.parts, PLAN)
     for index in tl.static_range(len(PLAN.jobs)):
         if (count > 0) & (part >= PLAN.bounds[index]) & (part < PLAN.bounds[index + 1]):
-            _block(args, PLAN.jobs[index], part - PLAN.bounds[index], sample, first, count, PLAN.tile, PLAN.precision)
+            column = (part - PLAN.bounds[index]) * PLAN.jobs[index].columns + tl.arange(0, PLAN.jobs[index].columns)
+            if PLAN.jobs[index].resident:
+                _stream(args, PLAN.jobs[index], sample, first, count, column, PLAN.stages, PLAN.precision)
+            else:
+                _block(args, PLAN.jobs[index], sample, first, count, column, PLAN.precision)
 
 
 @triton.jit
-def _block(args, JOB: tl.constexpr, part, sample, first, count, TILE: tl.constexpr, PRECISION: tl.constexpr):
-    column = part * JOB.columns + tl.arange(0, JOB.columns)
-    total = tl.zeros((TILE, JOB.columns), tl.float32)
-    if JOB.at_once:
-        operands = ()
+def _stream(args, JOB: tl.constexpr, sample, first, count, column, STAGES: tl.constexpr, PRECISION: tl.constexpr):
+    factors, seeds = (), ()
+    for index in tl.static_range(len(JOB.steps)):
+        row = factor_row(args, JOB.output.lora[index], sample)
+        factors += (load_factor(args, JOB.output.lora[index], row, tl.arange(0, JOB.steps[index]), column),)
+        seeds += (load_seed(args, JOB.output.lora[index].dropout),)
+    bias = _bias(args, JOB.output, column)
+
+    # `ptxas` serialises the products of a loop that, as far as it can tell, may not run at all.
+    for done in tl.range(0, tl.maximum(count, 1), JOB.tokens, num_stages=STAGES):
+        total = _start(args, JOB.output, first + done, count - done, column, JOB.tokens) + bias
         for index in tl.static_range(len(JOB.steps)):
-            rank = tl.arange(0, JOB.steps[index])
-            operands += (_operands(args, JOB.output.lora[index], sample, first, count, rank, column, TILE),)
-        total = add_start(args, JOB.output, total, first, count, column)
-        for index in tl.static_range(len(JOB.steps)):
-            total = tl.dot(operands[index][0], operands[index][1], total, input_precision=PRECISION)
-    else:
-        for index in tl.static_range(len(JOB.steps)):
-            total = add_expansion(
-                args, JOB.output.lora[index], total, sample, first, count, column, JOB.steps[index], PRECISION
+            total = _add_product(
+                args,
+                JOB.output.lora[index],
+                total,
+                factors[index],
+                seeds[index],
+                first + done,
+                count - done,
+                column,
+                PRECISION,
             )
-        total = add_start(args, JOB.output, total, first, count, column)
+        store_output(args, JOB.output, total, first + done, count - done, column)
+
+
+@triton.jit
+def _add_product(args, JOINED: tl.constexpr, total, factor, seed, first, count, column, PRECISION: tl.constexpr):
+    token = tl.arange(0, total.shape[0])
+    narrow = _narrow(args, JOINED, first, count, token, tl.arange(0, factor.shape[0]))
+    if JOINED.dropout is None:
+        total = tl.dot(narrow, factor, total, input_precision=PRECISION)
+    else:
+        keep = keep_mask(args, JOINED.dropout, seed, first + token[:, None], column[None, :])
+        total += tl.where(keep, tl.dot(narrow, factor, input_precision=PRECISION), 0.0)
+    return total
+
+
+@triton.jit
+def _block(args, JOB: tl.constexpr, sample, first, count, column, PRECISION: tl.constexpr):
+    total = tl.zeros((JOB.tokens, JOB.columns), tl.float32)
+    for index in tl.static_range(len(JOB.steps)):
+        total = add_expansion(
+            args, JOB.output.lora[index], total, sample, first, count, column, JOB.steps[index], PRECISION
+        )
+    total = add_start(args, JOB.output, total, first, count, column)
     store_output(args, JOB.output, total, first, count, column)
 
 
 @triton.jit
-def _operands(args, JOINED: tl.constexpr, sample, first, count, rank, column, TILE: tl.constexpr):
-    token = tl.arange(0, TILE)
+def _narrow(args, JOINED: tl.constexpr, first, count, token, rank):
     live = (token < count)[:, None] & below(rank, JOINED.factor.rows)[None, :]
-    narrow = tl.load(token_rows(args, JOINED.narrow, first, token, rank), live, 0.0)
-    return narrow, load_factor(args, JOINED, factor_row(args, JOINED, sample), rank, column)
+    return tl.load(token_rows(args, JOINED.narrow, first, token, rank), live, 0.0)
 
 
 @triton.jit
@@ -103,10 +137,12 @@ def add_expansion(
     TILE: tl.constexpr = total.shape[1] if TRANSPOSED else total.shape[0]
     token = tl.arange(0, TILE)
     if applies(args, JOINED, first, count, TILE):
+        row = factor_row(args, JOINED, sample)
         product = total if JOINED.dropout is None else tl.zeros_like(total)
         for start in range(0, JOINED.factor.rows, STEP):
             rank = start + tl.arange(0, STEP)
-            narrow, factor = _operands(args, JOINED, sample, first, count, rank, column, TILE)
+            narrow = _narrow(args, JOINED, first, count, token, rank)
+            factor = load_factor(args, JOINED, row, rank, column)
             if TRANSPOSED:
                 product = tl.dot(tl.trans(factor), tl.trans(narrow), product, input_precision=PRECISION)
             else:
@@ -133,12 +169,24 @@ def _cells(OUTPUT: tl.constexpr, count, column, TILE: tl.constexpr):
 @triton.jit
 def add_start(args, OUTPUT: tl.constexpr, total, first, count, column):
     """Add an `Output`'s start and its bias to `total`, which is [tokens, columns]."""
-    offsets, live = _cells(OUTPUT, count, column, total.shape[0])
+    return total + _start(args, OUTPUT, first, count, column, total.shape[0]) + _bias(args, OUTPUT, column)
+
+
+@triton.jit
+def _start(args, OUTPUT: tl.constexpr, first, count, column, TILE: tl.constexpr):
+    offsets, live = _cells(OUTPUT, count, column, TILE)
+    start = tl.zeros(offsets.shape, tl.float32)
     if OUTPUT.start is not None:
-        total += tl.load(args.memory[OUTPUT.start] + first * OUTPUT.width + offsets, live, 0.0).to(tl.float32)
+        start = tl.load(args.memory[OUTPUT.start] + first * OUTPUT.width + offsets, live, 0.0).to(tl.float32)
+    return start
+
+
+@triton.jit
+def _bias(args, OUTPUT: tl.constexpr, column):
+    bias = tl.zeros(column.shape, tl.float32)
     if OUTPUT.bias is not None:
-        total += tl.load(args.memory[OUTPUT.bias] + column, below(column, OUTPUT.width), 0.0).to(tl.float32)[None, :]
-    return total
+        bias = tl.load(args.memory[OUTPUT.bias] + column, below(column, OUTPUT.width), 0.0).to(tl.float32)
+    return bias[None, :]
 
 
 @triton.jit

@@ -46,7 +46,7 @@ def inside(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
         jobs = []
         for output in outputs:
             steps = tuple(_step(source, tiles.depth) for source in output.sources)
-            job = _Job(output, tiles.width, rank_steps(output, tiles), steps, setting.overlaps_products)
+            job = _Job(output, tiles.width, rank_steps(output, tiles.depth), steps, setting.overlaps_products)
             jobs.append((job, blocks_in(output.width, tiles.width)))
         return setting.launch(inside_kernel, jobs, tiles)
 

@@ -18,8 +18,6 @@ from m2a_kernels.backends.triton.reduce import Partials, Sum, room_for
 from m2a_kernels.backends.triton.segments import span_of, tile_count
 from m2a_kernels.backends.triton.tiles import Tiles, block, blocks_in
 
-TILE = 1024
-
 
 @dataclass(frozen=True)
 class LoRAGrad:
@@ -50,7 +48,7 @@ def lora_grads(setting: Setting, grads: Sequence[LoRAGrad]) -> tuple[list[Launch
     if not grads:
         return [], []
     # A tile's partial sums should be small beside the activations that it reads.
-    tile, by_sample = TILE, any(any(grad.tables) for grad in grads)
+    tile, by_sample = setting.tiles("lora_grads").span, any(any(grad.tables) for grad in grads)
     stride = sum(room_for(target.copies * target.size) for grad in grads for target in grad.grads)
     slot = setting.workspace.reserve(torch.float32, lambda args: tile_count(args, tile, by_sample) * stride)
     sums, partials, offset = [], [], 0

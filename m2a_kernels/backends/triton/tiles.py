@@ -27,30 +27,34 @@ CHIPS = {
 
 
 class Tiles(NamedTuple):
-    """Upper limits on a program's block: its tokens, its `width` in outputs, and the `depth` of a loop's step."""
+    """Upper limits on a program's block: its tokens, its `width` in outputs, and the `depth` of a loop's step.
+
+    Where a program takes one block of tokens after another, it has a `span` of them in all.
+    """
 
     tokens: int
     width: int
     depth: int
     warps: int
     stages: int
+    span: int = 0
 
 
 # For `kron` and `kron_grads`, `width` is a block's side, and the warps follow from the factors' shapes.
 _CONSUMER = {
     "shrink": Tiles(32, 128, 64, 4, 3),
-    "expand": Tiles(64, 128, 32, 4, 2),
+    "expand": Tiles(64, 128, 32, 4, 2, 256),
     "kron": Tiles(32, 64, 64, 0, 2),
     "inside": Tiles(128, 64, 32, 4, 3),
-    "lora_grads": Tiles(32, 128, 128, 8, 3),
+    "lora_grads": Tiles(32, 128, 128, 8, 3, 1024),
     "kron_grads": Tiles(32, 64, 128, 0, 2),
 }
 _DATA_CENTRE = {
     "shrink": Tiles(64, 128, 128, 4, 3),
-    "expand": Tiles(128, 128, 64, 8, 2),
+    "expand": Tiles(64, 128, 64, 4, 3, 256),
     "kron": Tiles(32, 64, 64, 0, 3),
     "inside": Tiles(128, 128, 64, 8, 3),
-    "lora_grads": Tiles(64, 128, 128, 8, 3),
+    "lora_grads": Tiles(64, 128, 128, 8, 3, 1024),
     "kron_grads": Tiles(48, 64, 128, 0, 3),
 }
 _HOPPER = _DATA_CENTRE | {"inside": Tiles(256, 128, 64, 8, 3)}
@@ -58,10 +62,10 @@ _AMD = {kernel: tiles._replace(stages=1) for kernel, tiles in _CONSUMER.items()}
 # Without TF32 a product is unrolled into scalar multiply-adds, which large tiles make slow to compile and to run.
 _FLOAT32 = {
     "shrink": Tiles(32, 64, 32, 4, 2),
-    "expand": Tiles(64, 64, 16, 4, 2),
+    "expand": Tiles(32, 64, 16, 4, 2, 128),
     "kron": Tiles(32, 32, 32, 0, 2),
     "inside": Tiles(64, 64, 16, 4, 2),
-    "lora_grads": Tiles(32, 64, 64, 4, 2),
+    "lora_grads": Tiles(32, 64, 64, 4, 2, 1024),
     "kron_grads": Tiles(32, 32, 32, 0, 2),
 }
 _BY_ARCH: dict[int | str, dict[str, Tiles]] = {80: _DATA_CENTRE, 90: _HOPPER, 100: _DATA_CENTRE, 103: _DATA_CENTRE}
@@ -86,7 +90,7 @@ def streaming_warps(rows: int, longest: int, dtype: torch.dtype) -> int:
 
 def alternatives(kernel: str, fixed: Tiles) -> list[Tiles]:
     """Return what autotuning compares, `fixed` first."""
-    tokens, width, depth, warps, stages = fixed
+    tokens, width, depth, warps, stages, _ = fixed
     others = [fixed._replace(stages=stages + 1)]
     if kernel in ("kron", "kron_grads"):  # Their blocks decide the passes, and the size of the partial sums.
         others += [fixed._replace(stages=stages + 2), fixed._replace(warps=max(warps // 2, 1) if warps > 1 else 2)]
