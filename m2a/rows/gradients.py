@@ -153,6 +153,17 @@ def take_rows(weight: Tensor) -> Rows | None:
     return rows
 
 
+@torch.no_grad()
+def scale_rows(weight: Tensor, factors: Tensor) -> None:
+    """Multiply each id's gradient by its factor. `factors` is [ids]."""
+    grad: Any = weight.grad
+    if grad is not None and grad is getattr(weight, "rows", None):
+        ids, grad = _held(grad)
+        factors = factors[send(ids, factors.device)]
+    if grad is not None:
+        grad.mul_(send(factors, grad.device)[:, None])
+
+
 def nonzero_rows(values: Tensor) -> Rows:
     ids = values.any(1).nonzero()[:, 0]
     return ids.cpu(), values[ids]

@@ -41,7 +41,12 @@ SCENARIOS = {
     "ddp, no_sync, stock optimiser": {"stock": True, "accumulate": True},
     "ddp, a penalty on one rank": {"penalty": True},
     "ddp around an outer module": {"outer": True},
+    "ddp, a LoRA for each id and nothing else": {
+        "model": {"fine_kind": "lora", "coarse_targets": [], "general": False, "head_modules": []},
+        "second_moment": "number",
+    },
     "fsdp": {"fsdp": "ignore"},
+    "fsdp, a LoRA for each id": {"fsdp": "ignore", "model": {"fine_kind": "lora", "fine_rank": 2}},
     "fsdp on the backbone, projected, clipping in the step": {
         "fsdp": "backbone",
         "model": {"storage": "projected"},
@@ -87,6 +92,7 @@ def train(model, scenario, rank=None, watch=contextlib.nullcontext):
         if scenario.get("stock"):
             return torch.optim.AdamW(model.parameters(), lr=0.01, eps=0.01)
         settings = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1, "shrinkage": 0.5}
+        settings["second_moment"] = scenario.get("second_moment", "row")
         return m2a.create_optimizer(model, **settings, max_grad_norm=scenario.get("max_grad_norm"))
 
     optimizer = make_optimizer() if scenario.get("optimizer_first") else None
