@@ -20,6 +20,7 @@ SMOLLM = {
     "num_attention_heads": 9,
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
+    "eos_token_id": None,
 }
 TARGETS = ["q_proj", "v_proj", "up_proj"]
 USERS, REQUESTS = 1_000_000, 64
@@ -46,7 +47,7 @@ def adapted(backbone, attributes, **settings):
 def workload(graphs, new_tokens):
     """Return the prompts, their ids, and the settings. No request ends early."""
     prompts = [torch.randint(1000, 30000, (4 + number % 9,)).tolist() for number in range(REQUESTS)]
-    generation = hf.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    generation = hf.GenerationConfig(max_new_tokens=new_tokens, do_sample=False, pad_token_id=0)
     sizes = {PAGE: 16, "num_blocks": REQUESTS * (2 + new_tokens // 16) * 2, "max_batch_tokens": 512}
     if graphs:
         sizes |= {"q_padding_interval_size": 64, "kv_padding_interval_size": 8192}

@@ -8,7 +8,6 @@ graph, then brings their owners with them.
 import copy
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -87,9 +86,10 @@ class _Runner(ContinuousMixin):
 
     def __init__(self, model: Any, frame: Frame, binder: Binder, served: Tensor | None) -> None:
         self.backbone, self.tables, self.unknown = model.backbone, model.tables, model.unknown
-        self.frame, self.binder = replace(frame, outer=None), binder
+        self.frame, self.binder = frame, binder
         self.served = None if served is None else served.to(self.backbone.device)
         self.all_known = served is not None and bool((served >= 0).all())
+        self.adapts_head = not set(binder.adapters) <= set(self.backbone.base_model.modules())
         self.started = self.captures = False
         self.numbers: list[int] = []
         self.last: tuple[Any, Any] = None, None
@@ -128,7 +128,11 @@ class _Runner(ContinuousMixin):
         binding, bounds = self._binding(batch["logits_processor_args"][-1]), batch["cu_seq_lens_q"]
         # A batch may be padded past its last boundary. Those tokens' results are dropped, so they can be anyone's.
         binding.cu_seqlens = torch.cat([bounds[:-1], bounds.new_full((1,), batch["input_ids"].shape[1])])
-        return within(Frame(self.frame.owner, None, binding, self.frame.groups), self.backbone, **batch)
+        kept = batch.pop("logits_to_keep", None) if self.adapts_head else None  # Boundaries count all tokens.
+        output = within(Frame(self.frame.owner, None, binding, self.frame.groups), self.backbone, **batch)
+        if kept is not None:
+            output.logits = output.logits[:, kept]
+        return output
 
     def _binding(self, numbers: Tensor) -> Binding:
         """Steps with the same requests share their rows, except in a graph, which must gather them at each replay."""

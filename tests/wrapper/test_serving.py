@@ -56,7 +56,8 @@ def alone(model, prompts=PROMPTS, ids=IDS):
         pytest.param(
             "llama", {"coarse": "kron", "fine_targets": ["q_proj", "v_proj", "down_proj"]}, marks=pytest.mark.exhaustive
         ),
-        ("gpt2", {}),
+        ("gpt2", {"fine_targets": ["c_attn", "lm_head"]}),
+        ("llama", {"fine_kind": "lora"}),
     ],
 )
 def test_each_request_equals_generate_alone(family, settings):
@@ -66,6 +67,12 @@ def test_each_request_equals_generate_alone(family, settings):
     with dispatch.record_backends() as used:
         assert together(model) == expected
     assert "reference" not in used
+
+
+def test_lists_of_ids():
+    model = language_model(multi_valued=["item"], kron_side=2)
+    ids = model.encode_ids(user=IDS[:, 0], item=[[0, 1], [], 2, [0, 1, 2], [1], None, [2, 0]])
+    assert together(model, ids=ids) == alone(model, ids=ids)
 
 
 def test_equal_prompts_share_no_cache_between_ids():
