@@ -21,7 +21,7 @@ from m2a_kernels import factor_shapes
 Model = TypeVar("Model", bound=nn.Module)
 
 # PEFT's other ways to start a LoRA change the backbone's weights, which a save would not bring back.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _NOT_PLAIN = ("use_dora", "lora_bias", "target_parameters", "trainable_token_indices", "layer_replication")
 
 
@@ -82,7 +82,7 @@ def _only_adapter(model: Any) -> str:
         raise _refusal(f"its method is {settings.peft_type.value}")
     unusual = [name for name in _NOT_PLAIN if getattr(settings, name, None)]
     unusual += ["bias"] * (settings.bias != "none")
-    unusual += ["init_lora_weights"] * (settings.init_lora_weights not in _PLAIN_STARTS)
+    unusual += ["init_lora_weights"] * (settings.init_lora_weights not in PLAIN_STARTS)
     if unusual:
         raise _refusal(f"it has {unusual[0]}={getattr(settings, unusual[0])!r}")
     return adapter
@@ -131,7 +131,7 @@ def _targets(backbone: nn.Module, config: M2AConfig, adapted: list[str]) -> list
             if matches(target.name, config.factor_shapes):
                 raise ValueError(f"factor_shapes describes a third of {target.name}, and PEFT has adapted it whole")
             d_in, d_out = widths(backbone.get_submodule(target.name))
-            target = replace(target, d_out=d_out, fused=False, shape=factor_shapes(d_in, d_out))
+            target = replace(target, d_out=d_out, fused=False, shape=factor_shapes(d_in, d_out, config.kron_side))
         targets += [target] * (target.coarse or target.fine)
     return targets
 

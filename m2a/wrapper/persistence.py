@@ -10,9 +10,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from m2a.wrapper import checkpoint, from_peft, hub, merging, resuming, saving, to_peft, weights, wrapping
+from m2a.wrapper import checkpoint, hub, merging, peft_folders, resuming, saving, to_peft, weights, wrapping
 from m2a.wrapper.checkpoint import Checkpoint, Description, Frozen
 from m2a.wrapper.compat import plain_name, preparing_for_fsdp, uncompiled
+from m2a.wrapper.from_peft import is_peft
 from m2a.wrapper.id_names import IdNames
 from m2a.wrapper.origin import Origin, is_first_rank
 from m2a.wrapper.parts import Parts
@@ -23,7 +24,7 @@ _NOT_GIVEN: Any = object()
 
 class Persistence(Parts):
     def __init__(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        if from_peft.is_peft(model):
+        if is_peft(model):
             raise TypeError("the model is a PeftModel; give that to get_m2a_model, or use its plain backbone")
         super().__init__(model, *args, **kwargs)
         # What the settings train, and whatever else has been saved or loaded as trained.
@@ -118,14 +119,41 @@ class Persistence(Parts):
             mmap: leave the tables in the file, and read only the rows that are used. The file never changes.
             options: for the Hub: `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only`, `force_download`
         """
-        if not isinstance(model, nn.Module) or not hasattr(model, "config") or from_peft.is_peft(model):
-            raise TypeError(f"the model is a {type(model).__name__}; expected a plain backbone. m2a.load builds one")
+        _check_plain(model)
         saved = checkpoint.read(hub.locate(folder, **options), check_tables=not mmap)
         targets, head = saving.prepare(uncompiled(model), saved.description)
         private = {"_empty_tables": mmap, "_targets": targets, "_head": head}
         wrapped = cls(model, saved.description.config, backend=backend, host_tables=host_tables or mmap, **private)
         try:
             wrapped._load(saved)
+        except ValueError:
+            wrapping.unwrap(uncompiled(model))
+            raise
+        return wrapped.eval()
+
+    @classmethod
+    def from_peft(
+        cls,
+        model: nn.Module,
+        folders: Mapping[str, Mapping[Any, str | os.PathLike[str]]],
+        *,
+        backend: str = "auto",
+        host_tables: bool = False,
+        allow_other_backbone: bool = False,
+        **settings: Any,
+    ) -> Self:
+        """Wrap a fresh backbone, with a PEFT LoRA for each id of one attribute. The result is in evaluation mode.
+
+        Args:
+            folders: such as `{"user": {"ann": "loras/ann", "bo": "loras/bo"}}`. Ranks, scales and layers may differ.
+            allow_other_backbone: go on though the folders name another backbone
+            settings: for `M2AConfig.independent`
+        """
+        _check_plain(model)
+        loras = peft_folders.read(uncompiled(model), folders, allow_other_backbone=allow_other_backbone)
+        wrapped = cls(model, loras.config(settings), backend=backend, host_tables=host_tables)
+        try:
+            loras.copy_with(wrapped._set_lora)
         except ValueError:
             wrapping.unwrap(uncompiled(model))
             raise
@@ -147,11 +175,22 @@ class Persistence(Parts):
         """
         return merging.merge(self.backbone, self._view(attribute_ids), self._plan.head)
 
-    def export_peft(self, folder: str | os.PathLike[str]) -> None:
-        """Write the general view as a LoRA checkpoint for `peft.PeftModel.from_pretrained`."""
-        self._reshard()
+    def export_peft(
+        self, folder: str | os.PathLike[str], attribute_ids: Tensor | Mapping[str, Any] | None = None
+    ) -> None:
+        """Write one row of ids, or else the general view, as a LoRA for `peft.PeftModel.from_pretrained`.
+
+        It is exact, has the least rank that all its layers fit, and holds a classifier's head and logit bias. A name
+        that the model does not have is refused. Under FSDP2 every rank must call it.
+        """
+        view, config = self._view(attribute_ids), self.m2a_config
+        to_peft.check_ids(attribute_ids, self._names)
         backbone, writes = uncompiled(self.backbone), is_first_rank() or not weights.has_shards(self)
-        to_peft.export_peft(backbone, self.m2a_config, self._plan.head, Path(folder), writes=writes)
+        trained = {name.removeprefix("backbone.") for name in self._kept()}
+        settings, tensors = to_peft.lora_of(backbone, config, view, self._plan.head, trained)
+        if writes:
+            to_peft.write(Path(folder), settings, tensors)
+        to_peft.warn_of_limits(settings, config)
         if frozen := self._origin.frozen(self, self._kept(), every_rank=True, writes=writes):
             warnings.warn(
                 f"{min(frozen)} is not as in the backbone's checkpoint, and a LoRA cannot hold it. "
@@ -214,3 +253,8 @@ class Persistence(Parts):
             return any(".".join(parts[start:]) in frozen for start in range(len(parts)))
 
         result.missing_keys[:] = [key for key in result.missing_keys if not is_frozen(key)]
+
+
+def _check_plain(model: Any) -> None:
+    if not isinstance(model, nn.Module) or not hasattr(model, "config") or is_peft(model):
+        raise TypeError(f"the model is a {type(model).__name__}; expected a plain backbone. m2a.load builds one")
