@@ -1,18 +1,21 @@
 // Add the adapter terms to every y or, with the factors transposed, to dx. It takes two launches:
 //
-//   kron_and_shrink   some blocks gather D and add all Kronecker terms to a tile of one token, while others compute
-//                     LoRA's rank-sized products
-//   expand            adds those products times B (or A). A tile spans 32 tokens, which share the loads of the factor.
+//   kron_and_shrink   some blocks gather D and add all wide Kronecker terms to a tile of one token, while others
+//                     compute the thin terms' rank-sized products
+//   expand            adds those products times their other factor to some columns of one token
 #include <algorithm>
 
 #include "segments.cuh"
+#include "thin.cuh"
 #include "tile.cuh"
 
 namespace m2a::cuda {
 namespace {
 
 // What one launch holds. More terms take more launches.
-constexpr int kMaxDestinations = 8, kMaxKron = 24, kMaxLora = 12;
+constexpr int kMaxDestinations = 8, kMaxKron = 24, kMaxThin = 16;
+// The columns that a block of `expand` has, and the blocks at which a large GPU has two for each SM.
+constexpr int kMinSpan = 128, kMaxSpan = 4 * kThreads, kEnoughBlocks = 256;
 
 // The terms `first` to `last`, exclusive, of a plan.
 struct KronJob {
@@ -22,12 +25,12 @@ struct KronJob {
 
 struct ExpandJob {
   Destination destination;
-  int first, last;
+  int span, spans, first, last;
 };
 
 struct KronAndShrinkPlan {
   Batch batch;
-  Jobs<Lora, kMaxLora> shrink;
+  Jobs<Shrink, kMaxThin> shrink;
   Jobs<KronJob, kMaxDestinations> kron;
   Kron term[kMaxKron];
   int terms;
@@ -36,7 +39,7 @@ struct KronAndShrinkPlan {
 struct ExpandPlan {
   Batch batch;
   Jobs<ExpandJob, kMaxDestinations> jobs;
-  Lora term[kMaxLora];
+  Expansion term[kMaxThin];
   int terms;
 };
 
@@ -95,89 +98,36 @@ __device__ __forceinline__ void add_kron(const KronAndShrinkPlan& plan, int bloc
   tile.store(job.destination.data, batch.dtype, first, place);
 }
 
-__host__ __device__ inline int layer_depth(int width, int layers) {
-  return ceil_div(ceil_div(width, kDepth), layers) * kDepth;
-}
-
-// One layer of a tile of h = s · dropout(x) Aᵀ, or of g = s · dy B.
-template <Pass kPass>
-__device__ __forceinline__ void shrink(const KronAndShrinkPlan& plan, int block, Staging& shared) {
-  const Lora& term = plan.shrink.find(block);
-  const Batch& batch = plan.batch;
-  const int tokens = batch.segments.tokens, width = term.input.width, layers = term.partials.layers;
-  const int layer = block % layers, depth = layer_depth(width, layers);
-  const int begin = layer * depth, end = min(width, begin + depth);
-  const Place place(tokens, term.partials.pitch, block / layers);
-
-  float gate[2] = {1, 1};
-  bool open = true;
-  if (term.gate) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      gate[i] = place.row() + i < tokens ? term.gate[sample_of(batch.segments, place.row() + i)] : 0;
-    }
-    open = __syncthreads_or(gate[0] != 0 || gate[1] != 0);
-  }
-
-  Tile tile;
-  if (open) {
-    constexpr bool kForward = kPass == Pass::kForward;
-    const Matrix input = matrix_at(term.input.data, batch.dtype, 0, tokens, width);
-    const Matrix factor = kForward ? matrix_at(term.a, batch.factor_dtype, 0, term.rank, width)
-                                   : matrix_at(term.b, batch.factor_dtype, 0, width, term.rank);
-    Left<Over::kColumns> left;
-    Right<kForward ? Over::kColumns : Over::kRows> right;
-    left.fetch(input, place.first_row, begin);
-    right.fetch(factor, place.first_column, begin);
-    for (int k = begin; k < end; k += kDepth) {
-      __syncthreads();
-      left.stage(input.dtype, shared.left, [&](int token, int column, float(&value)[8]) {
-        if (kForward) drop(term.dropout, token, column, value);
-      });
-      right.stage(factor.dtype, shared.right);
-      __syncthreads();
-      if (k + kDepth < end) {
-        left.fetch(input, place.first_row, k + kDepth);
-        right.fetch(factor, place.first_column, k + kDepth);
-      }
-      tile.multiply(shared, place, end - k);
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const bool counts = gate[i] != 0 && place.column() + j < term.rank;
-      tile.value[i][j] = counts ? term.scale * gate[i] * tile.value[i][j] : 0;
-    }
-  }
-  tile.store(term.partials.data, Dtype::kFloat32, int64_t{layer} * tokens * term.partials.pitch, place);
-}
-
 // Has a block to itself, so that it delays no other, and sees the ids of samples without tokens too.
 __device__ __forceinline__ void check_ranges(const KronAndShrinkPlan& plan) {
   const Segments& segments = plan.batch.segments;
   bool ids_fit = true, bounds_fit = true;
-  for (int sample = threadIdx.x; sample < segments.samples; sample += kThreads) {
-    for (int index = 0; index < plan.terms; ++index) {
-      const int64_t id = plan.term[index].ids[sample];
-      ids_fit &= id >= -1 && id < plan.term[index].rows;
+  for (int index = threadIdx.x / kWarp; index < plan.terms + plan.shrink.count; index += kThreads / kWarp) {
+    const Choice choice = index < plan.terms ? Choice{plan.term[index].ids, plan.term[index].rows, nullptr}
+                                             : plan.shrink.job[index - plan.terms].choice();
+    for (int sample = threadIdx.x % kWarp; choice.ids && sample < segments.samples; sample += kWarp) {
+      const int64_t id = choice.ids[sample];
+      ids_fit &= id >= -1 && id < choice.rows;
     }
-    if (segments.bounds) bounds_fit &= segments.bounds[sample] <= segments.bounds[sample + 1];
+  }
+  for (int sample = threadIdx.x; segments.bounds && sample < segments.samples; sample += kThreads) {
+    bounds_fit &= segments.bounds[sample] <= segments.bounds[sample + 1];
   }
   if (segments.bounds && threadIdx.x == 0) {
     bounds_fit &= segments.bounds[0] == 0 && segments.bounds[segments.samples] == segments.tokens;
   }
-  M2A_DEVICE_ASSERT(ids_fit, "M2A: a Kronecker id is outside its table; expected 0 to rows - 1, or -1 for none");
+  M2A_DEVICE_ASSERT(ids_fit, "M2A: an id is outside its table; expected 0 to rows - 1, or -1 for none");
   M2A_DEVICE_ASSERT(bounds_fit, "M2A: cu_seqlens must start at 0, never fall, and end at the number of tokens");
 }
 
 template <Pass kPass>
 __global__ void __launch_bounds__(kThreads, 2) kron_and_shrink(const __grid_constant__ KronAndShrinkPlan plan) {
   __shared__ Staging shared;
-  const int block = blockIdx.x;
+  __shared__ Shares shares;
+  int block = blockIdx.x;
   if (block < plan.shrink.blocks) {
-    shrink<kPass>(plan, block, shared);
+    const Shrink& shrink = plan.shrink.find(block);
+    shrink.run(plan.batch, block, kPass == Pass::kForward && plan.batch.hidden, shares);
   } else if (block < plan.shrink.blocks + plan.kron.blocks) {
     add_kron<kPass>(plan, block - static_cast<int>(plan.shrink.blocks), shared);
   } else if (kPass == Pass::kForward) {
@@ -185,55 +135,37 @@ __global__ void __launch_bounds__(kThreads, 2) kron_and_shrink(const __grid_cons
   }
 }
 
-// A tile of y += h Bᵀ, or of dx += dropout(g A).
-template <Pass kPass>
-__global__ void __launch_bounds__(kThreads, 2) expand(const __grid_constant__ ExpandPlan plan) {
-  __shared__ Staging shared;
-  constexpr bool kForward = kPass == Pass::kForward;
+__global__ void __launch_bounds__(kThreads, 3) expand(const __grid_constant__ ExpandPlan plan) {
+  __shared__ float totals[kMaxSpan];
+  __shared__ Chosen chosen[kMaxThin];
   int block = blockIdx.x;
   const ExpandJob& job = plan.jobs.find(block);
   const Batch& batch = plan.batch;
-  const int tokens = batch.segments.tokens, width = job.destination.width;
-  const Place place(tokens, width, block);
-  const Update update(job.destination, batch.dtype, 0, place);
+  const Destination& destination = job.destination;
+  const int first = block % job.spans * job.span;
+  const Span span{block / job.spans, first, min(job.span, destination.width - first), totals};
 
-  Tile total;
+  const int place = 4 * threadIdx.x;
+  const int64_t offset = int64_t{span.token} * destination.width + first + place;
+  Packet<4> start;
+  start.load(destination.start, batch.dtype, offset, destination.start ? span.count - place : 0);
+  // All terms' ids are read at once, so that no term waits for its own.
+  const int mine = job.first + threadIdx.x;
+  if (mine < job.last) chosen[mine] = plan.term[mine].chosen(batch, span.token);
+#pragma unroll
+  for (int e = 0; e < 4; ++e) totals[place + e] = 0;
+  __syncthreads();
+
   for (int index = job.first; index < job.last; ++index) {
-    const Lora& term = plan.term[index];
-    const Matrix product = matrix_at(term.partials.data, Dtype::kFloat32, 0, tokens, term.partials.pitch);
-    const Matrix factor = kForward ? matrix_at(term.b, batch.factor_dtype, 0, width, term.rank)
-                                   : matrix_at(term.a, batch.factor_dtype, 0, term.rank, width);
-    const bool saves = kForward && term.hidden && place.first_column == 0;
-    Tile tile;
-    for (int k = 0; k < term.rank; k += kDepth) {
-      Left<Over::kColumns> left;
-      Right<kForward ? Over::kColumns : Over::kRows> right;
-      right.fetch(factor, place.first_column, k);
-      left.fetch(product, place.first_row, k);
-      left.add_layers(product, term.partials.layers);
-      __syncthreads();
-      bool counts = !term.gate;
-      left.stage(Dtype::kFloat32, shared.left, [&](int token, int column, float(&value)[8]) {
-#pragma unroll
-        for (int e = 0; e < 8; ++e) counts |= value[e] != 0;
-        if (saves && token < tokens) {
-          const int64_t offset = int64_t{token} * term.hidden_pitch + column;
-          store_four(term.hidden, batch.dtype, offset, term.rank - column, value);
-          store_four(term.hidden, batch.dtype, offset + 4, term.rank - column - 4, value + 4);
-        }
-      });
-      right.stage(factor.dtype, shared.right);
-      if (__syncthreads_or(counts)) tile.multiply(shared, place, term.rank - k);
-    }
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (!kForward) drop(term.dropout, place.row() + i, place.column(), tile.value[i]);
-#pragma unroll
-      for (int j = 0; j < 4; ++j) total.value[i][j] += tile.value[i][j];
-    }
+    if (chosen[index].gate == 0) continue;
+    plan.term[index].add(batch, chosen[index].factor, span);
+    __syncthreads();
   }
-  update.add_to(total, batch.dtype);
-  total.store(job.destination.data, batch.dtype, 0, place);
+  float value[4];
+  start.convert(batch.dtype, value);
+#pragma unroll
+  for (int e = 0; e < 4; ++e) value[e] += totals[place + e];
+  store_four(destination.data, batch.dtype, offset, span.count - place, value);
 }
 
 // Moves into the plan those of the sum's Kronecker terms whose results have the same shape as the first's. Other
@@ -256,29 +188,30 @@ void plan_kron(Pass pass, Sum& sum, KronAndShrinkPlan& plan) {
   sum.destination.start = sum.destination.data;
 }
 
-void plan_expand(Sum& sum, ExpandPlan& plan) {
-  if (sum.lora.empty() || !sum.destination.data || plan.jobs.full() || plan.terms == kMaxLora) return;
-  const int first = plan.terms, taken = std::min(static_cast<int>(sum.lora.size()), kMaxLora - first);
-  std::copy_n(sum.lora.begin(), taken, plan.term + first);
-  sum.lora.erase(sum.lora.begin(), sum.lora.begin() + taken);
-  plan.terms += taken;
-  plan.jobs.add({sum.destination, first, plan.terms}, tiles_of(plan.batch.segments.tokens, sum.destination.width));
+void plan_expand(Pass pass, Sum& sum, ExpandPlan& plan) {
+  if (sum.thin.empty() || !sum.destination.data || plan.jobs.full() || plan.terms == kMaxThin) return;
+  const int first = plan.terms, taken = std::min(static_cast<int>(sum.thin.size()), kMaxThin - first);
+  for (int i = 0; i < taken; ++i) plan.term[plan.terms++] = Expansion(pass, sum.thin[i], plan.batch);
+  sum.thin.erase(sum.thin.begin(), sum.thin.begin() + taken);
+
+  const int64_t tokens = plan.batch.segments.tokens;
+  int span = kMaxSpan;
+  while (span > kMinSpan && tokens * ceil_div(sum.destination.width, span) < kEnoughBlocks) span /= 2;
+  const int spans = ceil_div(sum.destination.width, span);
+  plan.jobs.add({sum.destination, span, spans, first, plan.terms}, tokens * spans);
   sum.destination.start = sum.destination.data;
 }
 
 template <Pass kPass>
 void launch_all(const Batch& batch, std::vector<Sum>& sums, const Context& context) {
-  std::vector<const Lora*> loras;
+  std::vector<Shrink> shrinks;
   for (const Sum& sum : sums) {
-    for (const Lora& term : sum.lora) loras.push_back(&term);
+    for (const Thin& term : sum.thin) shrinks.emplace_back(kPass, term, batch);
   }
-  for (auto lora = loras.begin();;) {
+  for (auto shrink = shrinks.begin();;) {
     KronAndShrinkPlan plan{};
     plan.batch = batch;
-    for (; lora != loras.end() && !plan.shrink.full(); ++lora) {
-      const Lora& term = **lora;
-      plan.shrink.add(term, tiles_of(batch.segments.tokens, term.partials.pitch) * term.partials.layers);
-    }
+    for (; shrink != shrinks.end() && !plan.shrink.full(); ++shrink) plan.shrink.add(*shrink, shrink->blocks(batch));
     for (Sum& sum : sums) plan_kron(kPass, sum, plan);
     const int64_t blocks = plan.shrink.blocks + plan.kron.blocks;
     if (blocks == 0) break;
@@ -287,24 +220,13 @@ void launch_all(const Batch& batch, std::vector<Sum>& sums, const Context& conte
   while (true) {
     ExpandPlan plan{};
     plan.batch = batch;
-    for (Sum& sum : sums) plan_expand(sum, plan);
+    for (Sum& sum : sums) plan_expand(kPass, sum, plan);
     if (plan.jobs.blocks == 0) break;
-    launch("expand", expand<kPass>, plan.jobs.blocks, plan, context);
+    launch("expand", expand, plan.jobs.blocks, plan, context);
   }
 }
 
 }  // namespace
-
-Partials allocate_partials(int tokens, int width, int rank, const Context& context) {
-  // Split until a term has a block for each SM of a large GPU, but no further than `expand`, whose every block reads
-  // all layers, can afford.
-  constexpr int kEnoughBlocks = 128, kMaxLayers = 16, kMaxSummed = 1024;
-  const int pitch = ceil_div(rank, 8) * 8;
-  const int wanted = static_cast<int>(kEnoughBlocks / tiles_of(tokens, pitch));
-  const int allowed = std::max(1, std::min({wanted, kMaxLayers, kMaxSummed / pitch}));
-  const int layers = ceil_div(width, layer_depth(width, allowed));
-  return {context.scratch(int64_t{layers} * tokens * pitch), layers, pitch};
-}
 
 void add_terms(Pass pass, const Batch& batch, std::vector<Sum> sums, const Context& context) {
   if (pass == Pass::kForward) {

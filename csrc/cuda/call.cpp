@@ -17,7 +17,16 @@ int count_of(const char* what, int64_t count) {
   return static_cast<int>(count);
 }
 
-Rows rows_of(const Array& array) { return {array.data, static_cast<int>(array.size[1])}; }
+const int64_t* ids_of(const Array& ids) { return static_cast<const int64_t*>(ids.data); }
+
+bool is_table(const Array& factor) { return factor.size[2] != 0; }
+
+Factor factor_of(const Array& array, bool interleaved, int64_t copies) {
+  const bool table = is_table(array);
+  const int rows = static_cast<int>(array.size[table]), columns = static_cast<int>(array.size[table + 1]);
+  const int length = interleaved ? rows : columns, rank = interleaved ? columns : rows;
+  return {array.data, table ? array.stride : 0, length, rank, static_cast<int>(copies), interleaved, table};
+}
 
 class CallReader {
  public:
@@ -28,59 +37,81 @@ class CallReader {
     const int tokens = count_of("tokens", input.size[0]);
     const int samples = count_of("samples", bounds.data ? bounds.size[0] - 1 : tokens / seq_len);
     projections = arguments.integer();
-    x = rows_of(input);
-    batch = {{static_cast<const int32_t*>(bounds.data), seq_len, samples, tokens}, input.dtype, input.dtype};
+    x = {input.data, static_cast<int>(input.size[1])};
+    batch_.segments = {static_cast<const int32_t*>(bounds.data), seq_len, samples, tokens};
+    batch_.dtype = batch_.factor_dtype = input.dtype;
   }
 
   // Returns the next projection's terms, as applied to `input`.
-  Sum terms(Rows input, const Array& hidden) {
+  Sum terms(const void* input) {
     Sum sum{};
     const int64_t loras = arguments_.integer(), krons = arguments_.integer();
-    for (int64_t i = 0; i < loras; ++i) sum.lora.push_back(lora(input, hidden));
-    for (int64_t i = 0; i < krons; ++i) sum.kron.push_back(kron(input));
+    for (int64_t i = 0; i < loras; ++i) sum.thin.push_back(lora(input));
+    for (int64_t i = 0; i < krons; ++i) {
+      if (arguments_.integer()) {
+        sum.thin.push_back(narrow_kron(input));
+      } else {
+        sum.kron.push_back(wide_kron(input));
+      }
+    }
     return sum;
   }
 
-  Batch batch;
+  // Once all terms are read, returns the batch, with room for their products.
+  Batch batch(const Array& hidden, const Context& context) {
+    if (batch_.product_pitch) batch_.products = context.scratch(int64_t{batch_.segments.tokens} * batch_.product_pitch);
+    batch_.hidden = hidden.data;
+    return batch_;
+  }
+
   Rows x;
   int64_t projections;
 
  private:
-  Lora lora(Rows input, const Array& hidden) {
-    const Array a = arguments_.input(), b = arguments_.input(), gate = arguments_.input();
+  Thin lora(const void* input) {
+    const Array a = factor(), b = factor(), gate = arguments_.input(), ids = arguments_.input();
     const double scale = arguments_.scalar(), dropout = arguments_.scalar();
-    batch.factor_dtype = a.dtype;
-
-    Lora term{};
-    term.input = input;
-    term.a = a.data;
-    term.b = b.data;
-    term.gate = static_cast<const float*>(gate.data);
+    const Choice choice{ids_of(ids), (is_table(a) ? a : b).size[0], static_cast<const float*>(gate.data)};
+    Thin term = thin(input, factor_of(a, false, 1), factor_of(b, true, 1), choice, scale / (1 - dropout));
     if (dropout > 0) term.dropout = {seeds_ + loras_, static_cast<uint32_t>(dropout * (1 << 24))};
-    term.scale = static_cast<float>(scale / (1 - dropout));
-    term.rank = static_cast<int>(a.size[0]);
-    if (hidden.data) {
-      term.hidden = static_cast<char*>(hidden.data) + ranks_ * (hidden.dtype == Dtype::kFloat32 ? 4 : 2);
-      term.hidden_pitch = static_cast<int>(hidden.size[1]);
-    }
     loras_ += 1;
-    ranks_ += term.rank;
     return term;
   }
 
-  Kron kron(Rows input) {
-    const Array c = arguments_.input(), d = arguments_.input(), ids = arguments_.input();
-    const float scale = static_cast<float>(arguments_.scalar());
-    batch.factor_dtype = c.dtype;
+  Thin narrow_kron(const void* input) {
+    const Array c = factor(), d = factor(), ids = arguments_.input();
+    const Choice choice{ids_of(ids), d.size[0], nullptr};
+    return thin(input, factor_of(c, true, d.size[1]), factor_of(d, false, c.size[1]), choice, arguments_.scalar());
+  }
+
+  Kron wide_kron(const void* input) {
+    const Array c = factor(), d = factor(), ids = arguments_.input();
     const int p = static_cast<int>(c.size[0]), m = static_cast<int>(c.size[1]);
     const int q = static_cast<int>(d.size[1]), n = static_cast<int>(d.size[2]);
-    return {input.data, c.data, d.data, static_cast<const int64_t*>(ids.data), d.size[0], d.stride,
-            p, q, m, n, scale};
+    const float scale = static_cast<float>(arguments_.scalar());
+    return {input, c.data, d.data, ids_of(ids), d.size[0], d.stride, p, q, m, n, scale};
+  }
+
+  // Gives the term the next columns of the products.
+  Thin thin(const void* input, const Factor& first, const Factor& second, const Choice& choice, double scale) {
+    const Thin term{input, first, second, choice, {}, static_cast<float>(scale), batch_.product_pitch,
+                    batch_.hidden_pitch};
+    const int rank = first.rank * first.copies;
+    batch_.product_pitch += (rank + 3) / 4 * 4;
+    batch_.hidden_pitch += rank;
+    return term;
+  }
+
+  Array factor() {
+    const Array array = arguments_.input();
+    batch_.factor_dtype = array.dtype;
+    return array;
   }
 
   Arguments& arguments_;
+  Batch batch_{};
   const int64_t* seeds_;
-  int64_t loras_ = 0, ranks_ = 0;
+  int64_t loras_ = 0;
 };
 
 }  // namespace
@@ -91,32 +122,25 @@ void forward(Arguments& arguments, const Context& context) {
   std::vector<Sum> sums;
   for (int64_t i = 0; i < call.projections; ++i) {
     const Array y = arguments.output(), start = arguments.input();
-    Sum sum = call.terms(call.x, hidden);
+    Sum sum = call.terms(call.x.data);
     sum.destination = {y.data, start.data, static_cast<int>(y.size[1])};
-    for (Lora& term : sum.lora) {
-      term.partials = allocate_partials(call.batch.segments.tokens, call.x.width, term.rank, context);
-    }
     sums.push_back(std::move(sum));
   }
-  add_terms(Pass::kForward, call.batch, std::move(sums), context);
+  add_terms(Pass::kForward, call.batch(hidden, context), std::move(sums), context);
 }
 
 void backward(Arguments& arguments, const Context& context) {
   CallReader call(arguments);
   const Array hidden = arguments.input(), dx = arguments.output(), start = arguments.input();
   Sum sum{{dx.data, start.data, call.x.width}, {}, {}};
-  std::vector<LoraGrads> lora;
-  std::vector<KronGrads> kron;
+  std::vector<Grads<Thin>> thin;
+  std::vector<Grads<Kron>> kron;
   for (int64_t i = 0; i < call.projections; ++i) {
-    const Rows dy = rows_of(arguments.input());
-    Sum terms = call.terms(dy, hidden);
-    for (Lora& term : terms.lora) {
-      const Array da = arguments.output(), db = arguments.output();
-      if (dx.data || da.data) {
-        term.partials = allocate_partials(call.batch.segments.tokens, dy.width, term.rank, context);
-        sum.lora.push_back(term);
-      }
-      lora.push_back({term, da.data, db.data});
+    const Sum terms = call.terms(arguments.input().data);
+    for (const Thin& term : terms.thin) {
+      const Array first = arguments.output(), second = arguments.output();
+      if (dx.data || first.data) sum.thin.push_back(term);
+      thin.push_back({term, first.data, second.data});
     }
     for (const Kron& term : terms.kron) {
       const Array dc = arguments.output(), dd = arguments.output();
@@ -124,8 +148,9 @@ void backward(Arguments& arguments, const Context& context) {
       kron.push_back({term, dc.data, dd.data});
     }
   }
-  add_terms(Pass::kBackward, call.batch, {std::move(sum)}, context);
-  factor_gradients(call.batch, call.x, lora, kron, context);
+  const Batch batch = call.batch(hidden, context);
+  add_terms(Pass::kBackward, batch, {std::move(sum)}, context);
+  factor_gradients(batch, call.x, thin, kron, context);
 }
 
 }  // namespace m2a::cuda

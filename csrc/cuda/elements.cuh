@@ -13,19 +13,38 @@ namespace m2a::cuda {
 
 __host__ __device__ inline int bytes_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
-__device__ __forceinline__ const char* element(const void* data, Dtype dtype, int64_t index) {
+__host__ __device__ inline const char* element(const void* data, Dtype dtype, int64_t index) {
   return static_cast<const char*>(data) + index * bytes_of(dtype);
 }
 
-__device__ __forceinline__ bool aligned(const void* address, int bytes) {
+__host__ __device__ inline bool aligned(const void* address, int bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
-// Four or eight elements as they lie in memory. Converting is a separate step because it waits for the load: a thread
-// first starts all its loads, and so pays their latency once.
+// One, four or eight elements as they lie in memory. Converting is a separate step because it waits for the load: a
+// thread first starts all its loads, and so pays their latency once.
 template <int kCount>
 struct Packet {
   uint32_t word[kCount];
+
+  // Loads all elements, of that many bytes each, from an address that is aligned for it.
+  template <int kBytes>
+  __device__ __forceinline__ void load_whole(const char* address) {
+    if constexpr (kCount * kBytes >= 16) {
+#pragma unroll
+      for (int i = 0; i < kCount * kBytes / 4; i += 4) {
+        const uint4 words = *reinterpret_cast<const uint4*>(address + 4 * i);
+        word[i] = words.x, word[i + 1] = words.y, word[i + 2] = words.z, word[i + 3] = words.w;
+      }
+    } else if constexpr (kCount == 4) {
+      const uint2 words = *reinterpret_cast<const uint2*>(address);
+      word[0] = words.x, word[1] = words.y;
+    } else if constexpr (kBytes == 4) {
+      word[0] = *reinterpret_cast<const uint32_t*>(address);
+    } else {
+      word[0] = *reinterpret_cast<const uint16_t*>(address);
+    }
+  }
 
   // Loads the first `valid` elements, and makes the others zero.
   __device__ __forceinline__ void load(const void* data, Dtype dtype, int64_t index, int valid) {
@@ -35,8 +54,7 @@ struct Packet {
     const char* address = element(data, dtype, index);
     if (dtype == Dtype::kFloat32) {
       if (valid >= kCount && aligned(address, 16)) {
-#pragma unroll
-        for (int i = 0; i < kCount; i += 4) load_words(address + 4 * i, i);
+        load_whole<4>(address);
       } else {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
@@ -44,12 +62,7 @@ struct Packet {
         }
       }
     } else if (valid >= kCount && aligned(address, 2 * kCount)) {
-      if constexpr (kCount == 8) {
-        load_words(address, 0);
-      } else {
-        const uint2 words = *reinterpret_cast<const uint2*>(address);
-        word[0] = words.x, word[1] = words.y;
-      }
+      load_whole<2>(address);
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -74,15 +87,54 @@ struct Packet {
       }
     }
   }
+};
+
+// Whole, aligned packets. One branch on the dtype serves them all, so their loads follow each other directly.
+template <int kPackets, int kCount>
+struct Packets {
+  Packet<kCount> packet[kPackets];
+
+  // Packet i starts at element `index(i)`.
+  template <typename Index>
+  __device__ __forceinline__ void load(const void* data, Dtype dtype, Index index) {
+    if (dtype == Dtype::kFloat32) {
+#pragma unroll
+      for (int i = 0; i < kPackets; ++i) packet[i].template load_whole<4>(element(data, Dtype::kFloat32, index(i)));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kPackets; ++i) packet[i].template load_whole<2>(element(data, Dtype::kFloat16, index(i)));
+    }
+  }
+
+  __device__ __forceinline__ void convert(Dtype dtype, float (&value)[kPackets][kCount]) const {
+    if (dtype == Dtype::kBFloat16) return convert_from<Dtype::kBFloat16>(value);
+    if (dtype == Dtype::kFloat16) return convert_from<Dtype::kFloat16>(value);
+    convert_from<Dtype::kFloat32>(value);
+  }
 
  private:
-  __device__ __forceinline__ void load_words(const char* address, int first) {
-    const uint4 words = *reinterpret_cast<const uint4*>(address);
-    word[first] = words.x, word[first + 1] = words.y, word[first + 2] = words.z, word[first + 3] = words.w;
+  template <Dtype kDtype>
+  __device__ __forceinline__ void convert_from(float (&value)[kPackets][kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kPackets; ++i) packet[i].convert(kDtype, value[i]);
   }
 };
 
-// Rounds to nearest, and stores the first `valid` of four values.
+// Rounds to the nearest value of a 16-bit dtype.
+__device__ __forceinline__ uint16_t bits_of(float value, Dtype dtype) {
+  return dtype == Dtype::kBFloat16 ? __bfloat16_as_ushort(__float2bfloat16_rn(value))
+                                   : __half_as_ushort(__float2half_rn(value));
+}
+
+__device__ __forceinline__ void store_one(void* data, Dtype dtype, int64_t index, float value) {
+  if (dtype == Dtype::kFloat32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<uint16_t*>(data)[index] = bits_of(value, dtype);
+  }
+}
+
+// Stores the first `valid` of four values.
 __device__ __forceinline__ void store_four(void* data, Dtype dtype, int64_t index, int valid, const float* value) {
   if (valid <= 0) return;
   char* address = static_cast<char*>(data) + index * bytes_of(dtype);
@@ -99,10 +151,7 @@ __device__ __forceinline__ void store_four(void* data, Dtype dtype, int64_t inde
   }
   uint32_t bits[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    bits[i] = dtype == Dtype::kBFloat16 ? __bfloat16_as_ushort(__float2bfloat16_rn(value[i]))
-                                        : __half_as_ushort(__float2half_rn(value[i]));
-  }
+  for (int i = 0; i < 4; ++i) bits[i] = bits_of(value[i], dtype);
   if (valid >= 4 && aligned(address, 8)) {
     *reinterpret_cast<uint2*>(address) = make_uint2(bits[0] | bits[1] << 16, bits[2] | bits[3] << 16);
   } else {

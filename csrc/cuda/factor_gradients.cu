@@ -1,27 +1,21 @@
 // The gradients of A, B, C and D, summed in a fixed order and without atomics. It takes two launches:
 //
-//   factor_products   dA and dB; dC and dD for each piece of the batch, in fp32; zeros in every row of each table's dD
-//   reduce_by_id      adds the pieces: all of them for dC, and those of one id for each row of dD that has any
+//   factor_products   wide Kronecker terms' dC and dD for each piece of the batch, in fp32; zeros in every table's rows
+//   reduce_by_id      adds the pieces: all of them for dC, and those of one id for each row of dD that has any. Other
+//                     blocks sum the thin factors' gradients, likewise, straight from the tokens.
 //
 // A piece is the part of one sample that lies in one run of kPieceTokens tokens of the batch. Numbering it sample + run
 // gives each its own number, and a count of pieces that the host knows without reading the boundaries.
 #include "segments.cuh"
+#include "thin_gradient.cuh"
 #include "tile.cuh"
 
 namespace m2a::cuda {
 namespace {
 
 constexpr int kPieceTokens = 16;
-constexpr int kMaxJobs = 16;
+constexpr int kMaxJobs = 16, kMaxThinJobs = 24;
 constexpr int kZerosPerBlock = 16 * 4 * kThreads, kSumsPerBlock = 4 * kThreads;
-
-// result = leftᵀ · dropout(right), where both have a row for each token.
-struct LoraJob {
-  Matrix left, right;
-  Dropout dropout;
-  void* result;
-  int rows, layers;
-};
 
 struct PieceJob {
   Kron term;
@@ -38,9 +32,8 @@ struct ZeroJob {
 struct ProductsPlan {
   Batch batch;
   const void* x;
-  Jobs<LoraJob, kMaxJobs> lora;
   Jobs<PieceJob, kMaxJobs> kron;
-  Jobs<ZeroJob, kMaxJobs> zero;
+  Jobs<ZeroJob, kMaxJobs + kMaxThinJobs> zero;
 };
 
 struct ReduceJob {
@@ -53,6 +46,7 @@ struct ReduceJob {
 
 struct ReducePlan {
   Batch batch;
+  Jobs<ThinGradient, kMaxThinJobs> thin;
   Jobs<ReduceJob, kMaxJobs> jobs;
 };
 
@@ -62,31 +56,6 @@ __host__ __device__ inline int pieces_of(const Segments& segments) {
 
 __device__ __forceinline__ int first_piece(const Segments& segments, int sample) {
   return sample + first_token(segments, sample) / kPieceTokens;
-}
-
-// A tile of dA = gᵀ dropout(x), or of dB = dyᵀ h.
-__device__ __forceinline__ void lora_gradient(const ProductsPlan& plan, int block, Staging& shared) {
-  const LoraJob& job = plan.lora.find(block);
-  const Place place(job.rows, job.right.columns, block);
-  Tile tile;
-  for (int token = 0; token < job.left.rows; token += kDepth) {
-    Left<Over::kRows> left;
-    Right<Over::kRows> right;
-    right.fetch(job.right, place.first_column, token);
-    left.fetch(job.left, place.first_row, token);
-    left.add_layers(job.left, job.layers);
-    __syncthreads();
-    left.stage(job.left.dtype, shared.left);
-    right.stage(job.right.dtype, shared.right,
-                [&](int row, int column, float(&value)[8]) { drop(job.dropout, row, column, value); });
-    __syncthreads();
-    // Summing each step apart keeps the rounding error of a long batch small.
-    Tile step;
-    step.multiply(shared, place, job.left.rows - token);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) tile.value[e / 4][e % 4] += step.value[e / 4][e % 4];
-  }
-  tile.store(job.result, plan.batch.factor_dtype, 0, place);
 }
 
 // A tile of one piece's dC = s · Σ X D dYᵀ, or of its dD = s · Σ Xᵀ C dY.
@@ -131,8 +100,6 @@ __device__ __forceinline__ void zero_table(const ProductsPlan& plan, int block) 
 __global__ void __launch_bounds__(kThreads, 1) factor_products(const __grid_constant__ ProductsPlan plan) {
   __shared__ Staging shared;
   int block = blockIdx.x;
-  if (block < plan.lora.blocks) return lora_gradient(plan, block, shared);
-  block -= static_cast<int>(plan.lora.blocks);
   if (block >= plan.kron.blocks) return zero_table(plan, block - static_cast<int>(plan.kron.blocks));
   const PieceJob& job = plan.kron.find(block);
   if (job.of_c) {
@@ -151,10 +118,8 @@ __device__ __forceinline__ void add_pieces(const ReduceJob& job, int begin, int 
   }
 }
 
-// Each sample has blocks, and those of the first sample with an id write that id's row. A warp compares 32 ids at a
-// time, so nothing is sorted, and the cost does not depend on the size of the table.
-__global__ void __launch_bounds__(kThreads, 4) reduce_by_id(const __grid_constant__ ReducePlan plan) {
-  int block = blockIdx.x;
+// Each sample has blocks, and those of the first sample with an id write that id's row.
+__device__ __forceinline__ void reduce_pieces(const ReducePlan& plan, int block) {
   const ReduceJob& job = plan.jobs.find(block);
   const Segments& segments = plan.batch.segments;
   const int parts = static_cast<int>(ceil_div(job.size, kSumsPerBlock)), sample = block / parts;
@@ -167,14 +132,10 @@ __global__ void __launch_bounds__(kThreads, 4) reduce_by_id(const __grid_constan
   if (job.ids) {
     id = job.ids[sample];
     if (!has_row(id, job.rows)) return;
-    for (int first = 0; first < segments.samples; first += kWarp) {
-      const bool same = first + lane < segments.samples && job.ids[first + lane] == id;
-      for (unsigned found = __ballot_sync(kWholeWarp, same); found; found &= found - 1) {
-        const int other = first + __ffs(found) - 1;
-        if (other < sample) return;
-        add_pieces(job, first_piece(segments, other), first_piece(segments, other + 1), column, sum);
-      }
-    }
+    const auto add = [&](int other) {
+      add_pieces(job, first_piece(segments, other), first_piece(segments, other + 1), column, sum);
+    };
+    if (!lead_samples(segments, job.ids, sample, add)) return;
   } else {
     add_pieces(job, 0, pieces_of(segments), column, sum);
   }
@@ -182,45 +143,54 @@ __global__ void __launch_bounds__(kThreads, 4) reduce_by_id(const __grid_constan
   store_four(job.result, plan.batch.factor_dtype, id * job.size + column, valid, sum);
 }
 
+__global__ void __launch_bounds__(kThreads, 3) reduce_by_id(const __grid_constant__ ReducePlan plan) {
+  __shared__ Shares shares;
+  int block = blockIdx.x;
+  if (block >= plan.thin.blocks) return reduce_pieces(plan, block - static_cast<int>(plan.thin.blocks));
+  const ThinGradient& gradient = plan.thin.find(block);
+  gradient.run(plan.batch, block, shares);
+}
+
 // Collects jobs, and launches them whenever a table is full.
 class Planner {
  public:
   Planner(const Batch& batch, Rows x, const Context& context) : batch_(batch), x_(x), context_(context) {}
 
-  void add(const LoraGrads& grads) {
-    const Lora& term = grads.term;
-    const int tokens = batch_.segments.tokens;
-    if (grads.a) {
-      const Matrix g{term.partials.data, Dtype::kFloat32, tokens, term.partials.pitch, term.partials.pitch};
-      add(LoraJob{g, matrix(x_), term.dropout, grads.a, term.rank, term.partials.layers});
+  void add(const Grads<Thin>& grads) {
+    const Thin& term = grads.term;
+    if (grads.first) {
+      const Strided g{batch_.products + term.product_column, Dtype::kFloat32, batch_.product_pitch};
+      add_thin(term.first, term.choice, x_.data, g, term.dropout, grads.first);
     }
-    if (grads.b) {
-      const Matrix h{term.hidden, batch_.dtype, tokens, term.rank, term.hidden_pitch};
-      add(LoraJob{matrix(term.input), h, {}, grads.b, term.input.width, 1});
+    if (grads.second) {
+      const Strided h{element(batch_.hidden, batch_.dtype, term.hidden_column), batch_.dtype, batch_.hidden_pitch};
+      add_thin(term.second, term.choice, term.input, h, {}, grads.second);
     }
   }
 
-  void add(const KronGrads& grads) {
-    if (grads.c) add_pieces_of(grads.term, true, grads.c);
-    if (grads.d) add_pieces_of(grads.term, false, grads.d);
+  void add(const Grads<Kron>& grads) {
+    if (grads.first) add_pieces_of(grads.term, true, grads.first);
+    if (grads.second) add_pieces_of(grads.term, false, grads.second);
   }
 
   void flush() {
     products_.batch = reduce_.batch = batch_;
     products_.x = x_.data;
-    const int64_t blocks = products_.lora.blocks + products_.kron.blocks + products_.zero.blocks;
-    launch("factor_products", factor_products, blocks, products_, context_);
-    launch("reduce_by_id", reduce_by_id, reduce_.jobs.blocks, reduce_, context_);
+    launch("factor_products", factor_products, products_.kron.blocks + products_.zero.blocks, products_, context_);
+    launch("reduce_by_id", reduce_by_id, reduce_.thin.blocks + reduce_.jobs.blocks, reduce_, context_);
     products_ = {};
     reduce_ = {};
   }
 
  private:
-  Matrix matrix(Rows rows) const { return {rows.data, batch_.dtype, batch_.segments.tokens, rows.width, rows.width}; }
+  void zero(void* data, int64_t size) { products_.zero.add({data, size}, ceil_div(size, kZerosPerBlock)); }
 
-  void add(const LoraJob& job) {
-    if (products_.lora.full()) flush();
-    products_.lora.add(job, tiles_of(job.rows, job.right.columns));
+  void add_thin(const Factor& factor, const Choice& choice, const void* activation, const Strided& product,
+                const Dropout& dropout, void* result) {
+    if (reduce_.thin.full()) flush();
+    if (factor.is_table) zero(result, choice.rows * factor.rank * factor.length);
+    const ThinGradient gradient(batch_, factor, choice, activation, product, dropout, result);
+    reduce_.thin.add(gradient, gradient.blocks(batch_));
   }
 
   void add_pieces_of(const Kron& term, bool of_c, void* result) {
@@ -232,7 +202,7 @@ class Planner {
     if (of_c) {
       reduce_.jobs.add({pieces, pitch, nullptr, result, 1, size}, parts);
     } else {
-      products_.zero.add({result, term.rows * size}, ceil_div(term.rows * size, kZerosPerBlock));
+      zero(result, term.rows * size);
       reduce_.jobs.add({pieces, pitch, term.ids, result, term.rows, size}, parts * batch_.segments.samples);
     }
   }
@@ -246,11 +216,11 @@ class Planner {
 
 }  // namespace
 
-void factor_gradients(const Batch& batch, Rows x, const std::vector<LoraGrads>& lora,
-                      const std::vector<KronGrads>& kron, const Context& context) {
+void factor_gradients(const Batch& batch, Rows x, const std::vector<Grads<Thin>>& thin,
+                      const std::vector<Grads<Kron>>& kron, const Context& context) {
   Planner planner(batch, x, context);
-  for (const LoraGrads& grads : lora) planner.add(grads);
-  for (const KronGrads& grads : kron) planner.add(grads);
+  for (const Grads<Thin>& grads : thin) planner.add(grads);
+  for (const Grads<Kron>& grads : kron) planner.add(grads);
   planner.flush();
 }
 

@@ -23,6 +23,27 @@ __host__ __device__ constexpr Integer ceil_div(Integer count, int step) {
   return (count + step - 1) / step;
 }
 
+// Returns log₂ of the least power of two that is at least `count`, within limits.
+inline int bits_for(int64_t count, int least, int most) {
+  int bits = least;
+  while (bits < most && (int64_t{1} << bits) < count) ++bits;
+  return bits;
+}
+
+// Up to eight values from each thread of a block, on their way to being added up.
+struct alignas(16) Shares {
+  float of[8][kThreads];
+};
+
+// Gives each of `lanes` neighbours the sums of their values. It is a power of two, and the whole warp takes part.
+template <int kCount>
+__device__ __forceinline__ void add_over_lanes(int lanes, float (&value)[kCount]) {
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) value[i] += __shfl_xor_sync(kWholeWarp, value[i], distance);
+  }
+}
+
 template <typename Job, int kCapacity>
 struct Jobs {
   Job job[kCapacity];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "call.h"
+#include "launch.cuh"
 
 namespace m2a::cuda {
 
@@ -32,5 +33,22 @@ __device__ __forceinline__ int sample_of(const Segments& segments, int token) {
 
 // Id −1 has no row, and a bad id is treated alike.
 __device__ __forceinline__ bool has_row(int64_t id, int64_t rows) { return id >= 0 && id < rows; }
+
+// Visits in order every sample that has this sample's id, unless an earlier one has it too: then it returns false.
+// A warp compares 32 ids at a time, so nothing is sorted, and the cost does not depend on the size of the table.
+template <typename Visit>
+__device__ __forceinline__ bool lead_samples(const Segments& segments, const int64_t* ids, int sample, Visit visit) {
+  const int lane = threadIdx.x % kWarp;
+  const int64_t id = ids[sample];
+  for (int first = 0; first < segments.samples; first += kWarp) {
+    const bool same = first + lane < segments.samples && ids[first + lane] == id;
+    for (unsigned found = __ballot_sync(kWholeWarp, same); found; found &= found - 1) {
+      const int other = first + __ffs(found) - 1;
+      if (other < sample) return false;
+      visit(other);
+    }
+  }
+  return true;
+}
 
 }  // namespace m2a::cuda

@@ -1,10 +1,9 @@
-// A block's 32×64 tile of a matrix product. Every product in the extension is built from these parts.
+// A block's 32×64 tile of a matrix product. A wide Kronecker term's products are built from these parts.
 //
 // Both operands pass through shared memory as fp32, 64 steps of the sum (the depth) at a time, and each thread keeps
 // 2×4 results. A Kronecker term at width 4096 is then two tiles a token, so 64 tokens give a large GPU a block an SM.
 #pragma once
 
-#include "dropout.cuh"
 #include "elements.cuh"
 #include "launch.cuh"
 
@@ -23,18 +22,18 @@ struct alignas(16) Staging {
 struct Matrix {
   const void* data;
   Dtype dtype;
-  int rows, columns, pitch;
+  int rows, columns;
 };
 
 // Returns matrix number `index` of an array of them, such as a token.
 __device__ __forceinline__ Matrix matrix_at(const void* data, Dtype dtype, int64_t index, int rows, int columns) {
-  return {element(data, dtype, index * rows * columns), dtype, rows, columns, columns};
+  return {element(data, dtype, index * rows * columns), dtype, rows, columns};
 }
 
 // Returns a term's D for one id.
 template <typename Term>
 __device__ __forceinline__ Matrix table_row(const Term& term, Dtype dtype, int64_t id) {
-  return {element(term.d, dtype, id * term.row_stride), dtype, term.q, term.n, term.n};
+  return {element(term.d, dtype, id * term.row_stride), dtype, term.q, term.n};
 }
 
 __host__ __device__ inline int64_t tiles_of(int rows, int columns) {
@@ -79,29 +78,12 @@ class Operand {
     for (int i = 0; i < kPackets; ++i) packet_[i].load(matrix.data, matrix.dtype, offset(matrix, i), valid(matrix, i));
   }
 
-  // Adds the further layers of partial sums whose first layer was fetched. Their pitch is a multiple of eight.
-  __device__ __forceinline__ void add_layers(const Matrix& matrix, int layers) {
-    static_assert(kPackets == 1);
-    if (valid(matrix, 0) <= 0) return;
-    const float* first = static_cast<const float*>(matrix.data) + offset(matrix, 0);
-#pragma unroll 4
-    for (int layer = 1; layer < layers; ++layer) {
-      const float4* next = reinterpret_cast<const float4*>(first + int64_t{layer} * matrix.rows * matrix.pitch);
-      const float4 low = next[0], high = next[1];
-      const float value[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-      for (int e = 0; e < 8; ++e) packet_[0].word[e] = __float_as_uint(__uint_as_float(packet_[0].word[e]) + value[e]);
-    }
-  }
-
-  // Writes shared memory. On the way, `visit(row, column, values)` sees each eight values, and may change them.
-  template <typename Visit>
-  __device__ __forceinline__ void stage(Dtype dtype, float (&shared)[kDepth][kWidth + kPadding], Visit visit) const {
+  // Writes shared memory.
+  __device__ __forceinline__ void stage(Dtype dtype, float (&shared)[kDepth][kWidth + kPadding]) const {
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
       float value[8];
       packet_[i].convert(dtype, value);
-      visit(first_row_ + row(i), first_column_ + column(i), value);
       if constexpr (kOver == Over::kRows) {
         float4* line = reinterpret_cast<float4*>(&shared[row(i)][column(i)]);
         line[0] = make_float4(value[0], value[1], value[2], value[3]);
@@ -111,10 +93,6 @@ class Operand {
         for (int e = 0; e < 8; ++e) shared[column(i) + e][row(i)] = value[e];
       }
     }
-  }
-
-  __device__ __forceinline__ void stage(Dtype dtype, float (&shared)[kDepth][kWidth + kPadding]) const {
-    stage(dtype, shared, [](int, int, float(&)[8]) {});
   }
 
  private:
@@ -130,7 +108,7 @@ class Operand {
     return 8 * (kOver == Over::kRows ? index % (kWidth / 8) : index % 2 + index / (2 * kWidth) * 2);
   }
   __device__ int64_t offset(const Matrix& matrix, int i) const {
-    return int64_t{first_row_ + row(i)} * matrix.pitch + first_column_ + column(i);
+    return int64_t{first_row_ + row(i)} * matrix.columns + first_column_ + column(i);
   }
   __device__ int valid(const Matrix& matrix, int i) const {
     return first_row_ + row(i) < matrix.rows ? matrix.columns - first_column_ - column(i) : 0;

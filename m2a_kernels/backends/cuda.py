@@ -15,7 +15,7 @@ from torch import Tensor
 from m2a_kernels.backends.extension import is_stale
 from m2a_kernels.call import Batch, ProjectionShape
 from m2a_kernels.form import Form
-from m2a_kernels.terms import Projection
+from m2a_kernels.terms import Projection, thin_rank
 
 # Calls up to this size go here rather than to Triton. The limits are reasoned in docs/cuda.md, not measured.
 MAX_TOKENS_PER_SAMPLE = 4
@@ -67,7 +67,8 @@ class Passes:
         for projection, dy in zip(call.projections, activations, strict=True):
             arguments.input(dy)
             arguments.terms(form, projection)
-            for factors in [(term.a, term.b) for term in projection.lora] + [(t.c, t.d) for t in projection.kron]:
+            krons = sorted(projection.kron, key=lambda term: not thin_rank(term))  # Thin terms' gradients come first.
+            for factors in [(term.a, term.b) for term in projection.lora] + [(term.c, term.d) for term in krons]:
                 for factor in factors:
                     arguments.output(grad(factor))
 
@@ -180,8 +181,11 @@ class _Arguments:
 
     def terms(self, form: Form, projection: Projection) -> None:
         self.integers += (len(projection.lora), len(projection.kron))
-        for term in (*projection.lora, *projection.kron):
-            self.part(form, term)
+        for lora in projection.lora:
+            self.part(form, lora)
+        for kron in projection.kron:
+            self.integers.append(thin_rank(kron))
+            self.part(form, kron)
 
     def run(self, operator: Any, operands: Sequence[Tensor | None], scalars: Sequence[float], seq_len: int) -> None:
         inputs, outputs = [operands[place] for place in self.inputs], [operands[place] for place in self.outputs]

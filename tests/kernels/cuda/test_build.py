@@ -22,8 +22,8 @@ setup = setuptools.setup
 setuptools.setup = lambda ext_modules, **rest: setup(ext_modules=[e for e in ext_modules if "cuda" in e.name], **rest)
 runpy.run_path("setup.py")
 """
-KERNELS = {"adam_on_rows", "factor_products", "reduce_by_id"} | {
-    f"{name} ({direction})" for name in ("kron_and_shrink", "expand") for direction in ("forward", "backward")
+KERNELS = {"adam_on_rows", "expand", "factor_products", "reduce_by_id"} | {
+    f"kron_and_shrink ({direction})" for direction in ("forward", "backward")
 }
 
 

@@ -7,11 +7,11 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from m2a_kernels import Kron, m2a_adapters
+from m2a_kernels import Kron, LoRA, m2a_adapters
 from m2a_kernels.backends import cuda
 from m2a_kernels.call import ProjectionShape, batch_of
 from m2a_kernels.checks.accuracy import check_case
-from m2a_kernels.checks.cases import CASES, Case, Output
+from m2a_kernels.checks.cases import CASES, Case, Output, thin
 from m2a_kernels.checks.conformance import CHECKS, WIDE_CHECKS, Target
 from m2a_kernels.checks.problem import make_problem, project, solve
 
@@ -32,13 +32,22 @@ def test_conforms_at_real_widths(host, check):
     assert host.launches.value > 0
 
 
-SMALL = (8, 6, 6, 8)
+SMALL, NARROW = (8, 6, 6, 8), (12, 4, 4, 12)
 OWN_CASES = {
     "decoding_at_4096": Case(4096, (Output(4096, (16,), ((64,) * 4,), "base"),), (1,), frozen=("c", "d")),
-    "more_terms_than_a_launch_holds": Case(48, (Output(48, (3,) * 14, (SMALL,) * 26, dropout=0.1),), (2, 2, 2)),
+    "more_terms_than_a_launch_holds": Case(
+        48, (Output(48, (3,) * 14, (SMALL,) * 26 + (NARROW,) * 4, dropout=0.1, tables=("ab",) * 12),), (2, 2, 2)
+    ),
     "more_projections_than_a_launch_holds": Case(48, (Output(48, (3, 2), (SMALL,), "none"),) * 10, (2, 2, 2)),
     "more_samples_than_a_warp": Case(48, (Output(48, (3,), (SMALL,), gated=(0,)),), (1, 0, 2) * 25, packed=True),
     "base_without_terms": Case(48, (Output(48, source="base"), Output(48, (3,), source="none"))),
+    "ranks_past_a_warp": Case(48, (Output(48, (264, 132, 33), (), "none", tables=("b", "a")),), (1, 1, 1)),
+    "long_thin_sums": Case(8200, (Output(1028, (8,), ((2050, 4, 4, 257),), "base", tables=("ab",)),), (1,) * 3),
+    "widest_spans": Case(16, (Output(1040, (8,), ((8, 2, 2, 520),), "base", tables=("ab",)),), (43,) * 3),
+}
+OWN_CASES |= {
+    f"thin_{name}": thin(OWN_CASES[name])
+    for name in ("decoding_at_4096", "more_projections_than_a_launch_holds", "more_samples_than_a_warp")
 }
 
 
@@ -53,15 +62,16 @@ def test_conforms_past_the_kernels_own_limits(host, case):
     rank=st.sampled_from([1, 7, 8, 64, 65]),
     lengths=st.lists(st.sampled_from([0, 1, 2, 15, 17]), min_size=1, max_size=4),
     source=st.sampled_from(["weight", "transposed", "base", "none"]),
+    tables=st.sampled_from(["", "a", "b", "ab"]),
 )
-def test_any_shape_conforms(host, shape, rank, lengths, source):
+def test_any_shape_conforms(host, shape, rank, lengths, source, tables):
     p, q, m, n = shape
-    output = Output(m * n, (rank,), (shape,), source, gated=(0,), dropout=0.2)
+    output = Output(m * n, (rank,), (shape,), source, gated=(0,), dropout=0.2, tables=(tables,))
     check_case(Case(p * q, (output,), (3, *lengths), packed=True), FP32)
 
 
 def test_results_do_not_depend_on_the_order_of_blocks_and_threads(host):
-    for name in ("query_key_value", "mixed_shapes", "long_packed"):
+    for name in ("query_key_value", "mixed_shapes", "long_packed", "thin_query_key_value", "lora_tables"):
         problem = make_problem(CASES[name], FP32)
         host.backwards.value = 0
         expected = solve(problem, FP32)
@@ -69,13 +79,39 @@ def test_results_do_not_depend_on_the_order_of_blocks_and_threads(host):
         torch.testing.assert_close(solve(problem, FP32), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("shape", "tables"), [(SMALL, ""), (NARROW, "ab")])
 @pytest.mark.parametrize(("projections", "attributes"), [(1, 1), (1, 8), (3, 2)])
-def test_launches_do_not_grow_with_attributes_or_projections(host, projections, attributes):
-    problem = make_problem(Case(48, (Output(48, (8,), (SMALL,) * attributes),) * projections, (1, 1)), FP32)
+def test_launches_do_not_grow_with_attributes_or_projections(host, projections, attributes, shape, tables):
+    output = Output(48, (8,), (shape,) * attributes, tables=(tables,))
+    problem = make_problem(Case(48, (output,) * projections, (1, 1)), FP32)
     ys = project(problem, FP32)
     assert host.launches.value == 2
     torch.autograd.backward(ys, problem.dys)
     assert host.launches.value == 2 + 4
+
+
+def test_a_narrow_term_runs_as_thin_products_and_its_gradient_uses_the_kept_one(host):
+    problem = make_problem(Case(48, (Output(48, (), (NARROW,), "none"),), (1, 1), ids=(2, -1)), FP32)
+    term = problem.projections[0].kron[0]
+    (y,) = project(problem, FP32)
+    assert host.launches.value == 2  # A wide term takes one.
+    hidden = y.grad_fn.saved_tensors[0]
+    torch.testing.assert_close(hidden[0].view(4, 4), term.scale * term.c.T @ problem.x[0].view(12, 4))
+    assert not hidden[1].any()
+
+    hidden.data.fill_(1)
+    y.backward(problem.dys[0])
+    torch.testing.assert_close(term.d.grad[2], problem.dys[0][0].view(4, 12).sum(0).expand(4, 12))
+
+
+def test_a_token_gets_the_same_result_in_any_batch(host):
+    case = thin(Case(256, (Output(1040, (16,), (SMALL,), "none"),), (1,) * 70))
+    problem = make_problem(case, FP32)
+    expected = project(problem, FP32)[0][:1]
+    problem.x = problem.x[:1]
+    for term in (*problem.projections[0].lora, *problem.projections[0].kron):
+        term.ids = term.ids[:1]
+    assert expected.any() and torch.equal(project(problem, FP32)[0], expected)
 
 
 def test_a_closed_gate_skips_its_term(host):
@@ -94,7 +130,13 @@ def test_table_offsets_have_64_bits(host):
     table = torch.empty(rows, 8, 8, dtype=torch.bfloat16)
     table[-1] = torch.eye(8)
     x = torch.randn(1, 64, dtype=torch.bfloat16, requires_grad=True)
-    y = m2a_adapters(x, kron=[Kron(table[-1].clone(), table, torch.tensor([rows - 1]))], backend="cuda")
+    ids = torch.tensor([rows - 1])
+    y = m2a_adapters(x, kron=[Kron(table[-1].clone(), table, ids)], backend="cuda")
+    y.backward(y)
+    assert torch.equal(y, x) and torch.equal(x.grad, x)
+
+    x = torch.randn(1, 8, dtype=torch.bfloat16, requires_grad=True)
+    y = m2a_adapters(x, lora=[LoRA(table, table, ids=ids)], backend="cuda")
     y.backward(y)
     assert torch.equal(y, x) and torch.equal(x.grad, x)
 
@@ -107,9 +149,12 @@ def unchecked(monkeypatch):
 
 @pytest.mark.parametrize("bad", [6, -2, 2**32])
 @pytest.mark.parametrize("sample", [1, 3], ids=["with_tokens", "empty"])
-def test_a_bad_id_is_asserted_and_masked(host, unchecked, sample, bad):
-    problem = make_problem(CASES["packed"], FP32)
-    ids = problem.projections[0].kron[1].ids
+@pytest.mark.parametrize(
+    ("case", "kind", "index"), [("packed", "kron", 1), ("thin_packed", "kron", 1), ("thin_packed", "lora", 0)]
+)
+def test_a_bad_id_is_asserted_and_masked(host, unchecked, case, kind, index, sample, bad):
+    problem = make_problem(CASES[case], FP32)
+    ids = getattr(problem.projections[0], kind)[index].ids
     ids[sample] = -1
     expected = solve(problem, FP32)
     assert host.assertion.value is None

@@ -27,8 +27,16 @@ CASES = {
     ),
     "long_sums": Case(65 * 66, (Output(6, (), ((65, 66, 2, 3),), "none"),), (1,), frozen=("x", "c")),
     "long_sums_backward": Case(6, (Output(65 * 66, (), ((2, 3, 65, 66),), "none"),), (1,), frozen=("d",)),
-    "many_tokens_and_ranks": Case(7, (Output(5, (65,), (), "none"),), (65,)),
-    "long_layers": Case(1100, (Output(3, (2,), (), "none"),), (1,), frozen=("x", "a")),
+    "thin_terms": Case(
+        32,
+        (Output(40, (8, 4), ((8, 4, 4, 10), (32, 1, 5, 8)), "base", gated=(1,), dropout=0.25, tables=("ab", "b")),),
+        (1, 0, 1),
+        packed=True,
+        ids=(2, 0),
+    ),
+    "tokens_in_slices": Case(7, (Output(5, (2,), (), "none", tables=("a",)),), (9,), frozen=("x",)),
+    "many_ranks": Case(7, (Output(5, (65,), (), "none"),), (1,)),
+    "long_thin_sums": Case(1100, (Output(3, (2,), (), "none"),), (1,), frozen=("x", "a")),
 }
 
 
@@ -64,6 +72,7 @@ def test_row_adam_is_clean(sanitized):
 def test_wide_accesses_stay_aligned_and_in_bounds(address_sanitized, target):
     with as_cuda_backend(address_sanitized):
         check_case(Case(35, (Output(33, (3, 9), ((7, 5, 3, 11),)),), (1, 1, 1)), target)
+        check_case(Case(36, (Output(24, (4, 8), ((9, 4, 2, 12),), tables=("ab", "ab")),), (1, 1, 1)), target)
         check_case(Case(90, (Output(90, (10,), ((9, 10, 10, 9),)),), (1, 1, 1), fp32_factors=True), target)
 
 
@@ -81,12 +90,13 @@ def test_misaligned_tensors_are_read_narrowly(address_sanitized):
 @pytest.mark.parametrize("bounds", [[0, 10**9, 3], [-(10**9), 2, 2**31 - 1], [3, 1, 0]])
 def test_bad_ids_and_boundaries_touch_nothing_outside(address_sanitized, monkeypatch, bounds):
     monkeypatch.setattr("m2a_kernels.ranges.Guards.check", lambda *arguments: None)  # as on a GPU
-    x, a, b, c, d = (torch.ones(s, requires_grad=True) for s in [(3, 16), (2, 16), (16, 2), (4, 4), (2, 4, 4)])
+    shapes = [(3, 16), (2, 2, 16), (16, 2), (4, 4), (2, 4, 4)]
+    x, a, b, c, d = (torch.ones(shape, requires_grad=True) for shape in shapes)
     kron = [Kron(c, d, torch.tensor(ids)) for ids in ([2, 1], [-2, 2**40])]
+    kron.append(Kron(torch.ones(8, 2, requires_grad=True), torch.ones(2, 2, 8, requires_grad=True), torch.tensor([1, -2])))
+    lora = [LoRA(a, b, gate=torch.ones(2), ids=torch.tensor([2**40, 1]))]
     with as_cuda_backend(address_sanitized):
-        y = m2a_adapters(
-            x, lora=[LoRA(a, b, gate=torch.ones(2))], kron=kron, cu_seqlens=torch.tensor(bounds), backend="cuda"
-        )
+        y = m2a_adapters(x, lora=lora, kron=kron, cu_seqlens=torch.tensor(bounds), backend="cuda")
         y.sum().backward()
     assert all(tensor.isfinite().all() for tensor in (y, x.grad, a.grad, b.grad, c.grad, d.grad))
 
