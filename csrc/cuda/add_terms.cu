@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, 2) kron_and_shrink(const __grid_cons
 }
 
 __global__ void __launch_bounds__(kThreads, 3) expand(const __grid_constant__ ExpandPlan plan) {
-  __shared__ float totals[kMaxSpan];
+  alignas(16) __shared__ float totals[kMaxSpan];
   __shared__ Chosen chosen[kMaxThin];
   int block = blockIdx.x;
   const ExpandJob& job = plan.jobs.find(block);
@@ -146,26 +146,24 @@ __global__ void __launch_bounds__(kThreads, 3) expand(const __grid_constant__ Ex
   const Span span{block / job.spans, first, min(job.span, destination.width - first), totals};
 
   const int place = 4 * threadIdx.x;
-  const int64_t offset = int64_t{span.token} * destination.width + first + place;
+  const int64_t offset = int64_t{span.token} * destination.width + first;
   Packet<4> start;
-  start.load(destination.start, batch.dtype, offset, destination.start ? span.count - place : 0);
+  start.load(destination.start, batch.dtype, offset + place, destination.start ? span.count - place : 0);
   // All terms' ids are read at once, so that no term waits for its own.
   const int mine = job.first + threadIdx.x;
   if (mine < job.last) chosen[mine] = plan.term[mine].chosen(batch, span.token);
-#pragma unroll
-  for (int e = 0; e < 4; ++e) totals[place + e] = 0;
+  float value[4];
+  start.convert(batch.dtype, value);
+  *reinterpret_cast<float4*>(totals + place) = make_float4(value[0], value[1], value[2], value[3]);
   __syncthreads();
 
   for (int index = job.first; index < job.last; ++index) {
     if (chosen[index].gate == 0) continue;
-    plan.term[index].add(batch, chosen[index].factor, span);
+    plan.term[index].add(batch, chosen[index], span);
     __syncthreads();
   }
-  float value[4];
-  start.convert(batch.dtype, value);
-#pragma unroll
-  for (int e = 0; e < 4; ++e) value[e] += totals[place + e];
-  store_four(destination.data, batch.dtype, offset, span.count - place, value);
+  store_four(destination.data, batch.dtype, int64_t{span.token} * destination.width + (first + place), span.count - place,
+             totals + place);
 }
 
 // Moves into the plan those of the sum's Kronecker terms whose results have the same shape as the first's. Other

@@ -21,6 +21,23 @@ __host__ __device__ inline bool aligned(const void* address, int bytes) {
   return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
+// Gives `body` a copy for each dtype. Around wide loads that pays: branches inside would keep each value twice.
+template <typename Body>
+__device__ __forceinline__ void with_constant(Dtype dtype, Body body) {
+  if (dtype == Dtype::kBFloat16) return body(Dtype::kBFloat16);
+  if (dtype == Dtype::kFloat16) return body(Dtype::kFloat16);
+  body(Dtype::kFloat32);
+}
+
+// Factors have the activations' dtype, or float32.
+template <typename Body>
+__device__ __forceinline__ void with_constants(Dtype dtype, Dtype factor_dtype, Body body) {
+  with_constant(dtype, [&](Dtype constant) {
+    if (constant != Dtype::kFloat32 && factor_dtype == constant) return body(constant, constant);
+    body(constant, Dtype::kFloat32);
+  });
+}
+
 // One, four or eight elements as they lie in memory. Converting is a separate step because it waits for the load: a
 // thread first starts all its loads, and so pays their latency once.
 template <int kCount>
@@ -107,16 +124,10 @@ struct Packets {
   }
 
   __device__ __forceinline__ void convert(Dtype dtype, float (&value)[kPackets][kCount]) const {
-    if (dtype == Dtype::kBFloat16) return convert_from<Dtype::kBFloat16>(value);
-    if (dtype == Dtype::kFloat16) return convert_from<Dtype::kFloat16>(value);
-    convert_from<Dtype::kFloat32>(value);
-  }
-
- private:
-  template <Dtype kDtype>
-  __device__ __forceinline__ void convert_from(float (&value)[kPackets][kCount]) const {
+    with_constant(dtype, [&](Dtype constant) {
 #pragma unroll
-    for (int i = 0; i < kPackets; ++i) packet[i].convert(kDtype, value[i]);
+      for (int i = 0; i < kPackets; ++i) packet[i].convert(constant, value[i]);
+    });
   }
 };
 

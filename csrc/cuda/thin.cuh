@@ -31,17 +31,17 @@ inline int vector_of(const Factor& factor, Dtype dtype) {
 
 // What a term is to one token. Where the gate is 0, the token does without it.
 struct Chosen {
-  const void* factor;
+  int64_t offset;  // of its row in the factor
   float gate;
 };
 
 __device__ __forceinline__ Chosen choose(const Batch& batch, const Choice& choice, const Factor& factor, int token) {
-  if (!choice.ids && !choice.gate) return {factor.data, 1};
+  if (!choice.ids && !choice.gate) return {0, 1};
   const int sample = sample_of(batch.segments, token);
   const float gate = choice.gate ? choice.gate[sample] : 1;
   const int64_t id = choice.ids ? choice.ids[sample] : 0;
-  if (choice.ids && !has_row(id, choice.rows)) return {nullptr, 0};
-  return {element(factor.data, batch.factor_dtype, id * factor.row_stride), gate};
+  if (choice.ids && !has_row(id, choice.rows)) return {0, 0};
+  return {id * factor.row_stride, gate};
 }
 
 // h = s · dropout(x) Aᵀ or s · Cᵀ X; in the backward pass, g = s · dy B or s · dY Dᵀ.
@@ -61,6 +61,7 @@ class Shrink {
         hidden_column_(term.hidden_column),
         vector_(vector_of(factor_, batch.factor_dtype)) {
     if (!factor_.interleaved) vector_ = std::min<int>(vector_, vector_of(input_, batch.dtype, factor_.length));
+    if (dropout_.seed) vector_ = std::min<int>(vector_, 4);  // That keeps its hash out of each dtype's copy.
     sums_ = factor_.rank * factor_.copies / (factor_.interleaved ? vector_ : 1);
     // A sum has enough threads to start all its loads at once, unless that gives a token more than eight blocks.
     // The batch has no say, so a token's result does not depend on the others.
@@ -78,12 +79,16 @@ class Shrink {
     const Chosen chosen = choose(batch, choice_, factor_, token);
     if (chosen.gate != 0) {
       const int sum = min(first + static_cast<int>(threadIdx.x >> lane_bits_), sums_ - 1);
+      const void* factor = element(factor_.data, batch.factor_dtype, chosen.offset);
+      const void* input = element(input_, batch.dtype, int64_t{token} * (factor_.length * factor_.copies));
       if (vector_ == 8) {
-        share<8>(batch, chosen.factor, token, sum, shares);
+        with_constants(batch.dtype, batch.factor_dtype, [&](Dtype dtype, Dtype factor_dtype) {
+          share<8>(factor, factor_dtype, input, dtype, token, sum, shares);
+        });
       } else if (vector_ == 4) {
-        share<4>(batch, chosen.factor, token, sum, shares);
+        share<4>(factor, batch.factor_dtype, input, batch.dtype, token, sum, shares);
       } else {
-        share<1>(batch, chosen.factor, token, sum, shares);
+        share<1>(factor, batch.factor_dtype, input, batch.dtype, token, sum, shares);
       }
       __syncthreads();
     }
@@ -111,23 +116,24 @@ class Shrink {
  private:
   // Leaves this thread's share of a sum in shared memory. A load past the end repeats the last, and is not counted.
   template <int kVector>
-  __device__ __forceinline__ void share(const Batch& batch, const void* factor, int token, int sum,
-                                        Shares& shares) const {
+  __device__ __forceinline__ void share(const void* factor, Dtype factor_dtype, const void* features, Dtype dtype,
+                                        int token, int sum, Shares& shares) const {
     const int length = factor_.length, rank = factor_.rank, copies = factor_.copies;
     const int lanes = 1 << lane_bits_, lane = threadIdx.x & (lanes - 1);
-    const int64_t start = int64_t{token} * length * copies;
     Packets<kAhead, kVector> of_factor;
     float weight[kAhead][kVector], total[kVector] = {};
     if (factor_.interleaved) {
-      const int copy = sum % copies, j = sum / copies * kVector;
+      factor = element(factor, factor_dtype, sum / copies * kVector);
+      features = element(features, dtype, sum % copies);
+#pragma unroll 1
       for (int k = lane; k < length; k += kAhead * lanes) {
         const auto line = [&](int i) { return min(k + i * lanes, length - 1); };
         Packets<kAhead, 1> of_input;
         float input[kAhead][1];
-        of_factor.load(factor, batch.factor_dtype, [&](int i) { return int64_t{line(i)} * rank + j; });
-        of_input.load(input_, batch.dtype, [&](int i) { return start + (line(i) * copies + copy); });
-        of_factor.convert(batch.factor_dtype, weight);
-        of_input.convert(batch.dtype, input);
+        of_factor.load(factor, factor_dtype, [&](int i) { return int64_t{line(i)} * rank; });
+        of_input.load(features, dtype, [&](int i) { return line(i) * copies; });
+        of_factor.convert(factor_dtype, weight);
+        of_input.convert(dtype, input);
 #pragma unroll
         for (int i = 0; i < kAhead; ++i) {
           if (k + i * lanes >= length) continue;
@@ -138,16 +144,19 @@ class Shrink {
 #pragma unroll
       for (int e = 0; e < kVector; ++e) shares.of[e][threadIdx.x] = total[e];
     } else {
-      const int copy = sum / rank, j = sum % rank, step = lanes * kVector;
+      const int step = lanes * kVector;
+      factor = element(factor, factor_dtype, int64_t{sum % rank} * length);
+      features = element(features, dtype, sum / rank * length);
+#pragma unroll 1
       for (int k = lane * kVector; k < length; k += kAhead * step) {
         const auto column = [&](int i) { return min(k + i * step, length - kVector); };
         Packets<kAhead, kVector> of_input;
         float input[kAhead][kVector];
-        of_factor.load(factor, batch.factor_dtype, [&](int i) { return int64_t{j} * length + column(i); });
-        of_input.load(input_, batch.dtype, [&](int i) { return start + (copy * length + column(i)); });
-        of_factor.convert(batch.factor_dtype, weight);
-        of_input.convert(batch.dtype, input);
-        if (dropout_.seed) {
+        of_factor.load(factor, factor_dtype, column);
+        of_input.load(features, dtype, column);
+        of_factor.convert(factor_dtype, weight);
+        of_input.convert(dtype, input);
+        if (kVector < 8 && dropout_.seed) {
 #pragma unroll
           for (int i = 0; i < kAhead; ++i) drop(dropout_, token, column(i), input[i]);
         }
@@ -193,18 +202,21 @@ class Expansion {
         product_column_(term.product_column),
         // Interleaved copies leave no two numbers of one column's product side by side.
         vector_(factor_.interleaved && factor_.copies > 1 ? 1 : vector_of(factor_, batch.factor_dtype)),
-        lane_bits_(factor_.copies > 1 ? 0 : bits_for(factor_.rank / vector_, 0, 5)) {}
+        lane_bits_(factor_.copies > 1 ? 0 : bits_for(factor_.rank / vector_, 0, 2)) {}
 
   __device__ Chosen chosen(const Batch& batch, int token) const { return choose(batch, choice_, factor_, token); }
 
   // Which thread adds to which total differs from term to term, so the caller puts a barrier between them.
-  __device__ __forceinline__ void add(const Batch& batch, const void* factor, const Span& span) const {
+  __device__ __forceinline__ void add(const Batch& batch, const Chosen& chosen, const Span& span) const {
+    const void* factor = element(factor_.data, batch.factor_dtype, chosen.offset);
     const float* product = batch.products + int64_t{span.token} * batch.product_pitch + product_column_;
     if (!factor_.interleaved) {
       if (vector_ >= 4) return add_blocks<4>(factor, batch.factor_dtype, product, span);
       return add_blocks<1>(factor, batch.factor_dtype, product, span);
     }
-    if (vector_ == 8) return add_interleaved<8>(factor, batch.factor_dtype, product, span);
+    if (vector_ == 8) {
+      return with_constant(batch.factor_dtype, [&](Dtype dtype) { add_interleaved<8>(factor, dtype, product, span); });
+    }
     if (vector_ == 4) return add_interleaved<4>(factor, batch.factor_dtype, product, span);
     add_interleaved<1>(factor, batch.factor_dtype, product, span);
   }
@@ -215,9 +227,11 @@ class Expansion {
   __device__ __forceinline__ void add_blocks(const void* factor, Dtype dtype, const float* product,
                                              const Span& span) const {
     const int length = factor_.length, rank = factor_.rank;
+#pragma unroll 1
     for (int place = threadIdx.x * kVector; place < span.count; place += kThreads * kVector) {
       const int copy = (span.first + place) / length, column = (span.first + place) % length;
       float total[kVector] = {};
+#pragma unroll 1
       for (int j = 0; j < rank; j += kAhead) {
         const auto line = [&](int i) { return min(j + i, rank - 1); };
         Packets<kAhead, kVector> of_factor;
@@ -239,22 +253,23 @@ class Expansion {
     }
   }
 
-  // A few lanes share a column's line of the factor, a vector each, so a warp reads consecutive memory.
+  // Up to four lanes share a column's line of the factor, a vector each, so a warp reads whole sectors of memory.
   template <int kVector>
   __device__ __forceinline__ void add_interleaved(const void* factor, Dtype dtype, const float* product,
                                                   const Span& span) const {
+    constexpr int kInputs = kVector > 1 ? 1 : kAhead;
     const int rank = factor_.rank, copies = kVector > 1 ? 1 : factor_.copies;
     const int lanes = 1 << lane_bits_, lane = threadIdx.x & (lanes - 1), step = kThreads >> lane_bits_;
-    for (int first_j = 0; first_j < rank; first_j += lanes * kVector) {
-      const bool counts = first_j + lane * kVector < rank;
-      const int j = counts ? first_j + lane * kVector : 0;
-      for (int first = 0; first < span.count; first += kAhead * step) {
-        const auto place = [&](int i) { return first + i * step + static_cast<int>(threadIdx.x >> lane_bits_); };
-        const auto column = [&](int i) { return span.first + min(place(i), span.count - 1); };
-        constexpr int kInputs = kVector > 1 ? 1 : kAhead;
+#pragma unroll 1
+    for (int first = 0; first < span.count; first += kAhead * step) {
+      const auto place = [&](int i) { return first + i * step + static_cast<int>(threadIdx.x >> lane_bits_); };
+      const auto column = [&](int i) { return span.first + min(place(i), span.count - 1); };
+      float total[kAhead] = {};
+#pragma unroll 1
+      for (int j = lane * kVector; j < rank; j += lanes * kVector) {
         Packets<kAhead, kVector> of_factor;
         Packets<kInputs, kVector> of_input;
-        float weight[kAhead][kVector], input[kInputs][kVector], total[kAhead] = {};
+        float weight[kAhead][kVector], input[kInputs][kVector];
         of_factor.load(factor, dtype, [&](int i) { return int64_t{column(i) / copies} * rank + j; });
         of_input.load(product, Dtype::kFloat32, [&](int i) { return j * copies + column(i) % copies; });
         of_factor.convert(dtype, weight);
@@ -263,13 +278,12 @@ class Expansion {
         for (int i = 0; i < kAhead; ++i) {
 #pragma unroll
           for (int e = 0; e < kVector; ++e) total[i] += input[i % kInputs][e] * weight[i][e];
-          if (!counts) total[i] = 0;
         }
-        add_over_lanes(lanes, total);
+      }
+      add_over_lanes(lanes, total);
 #pragma unroll
-        for (int i = 0; i < kAhead; ++i) {
-          if (lane == 0 && place(i) < span.count) span.totals[place(i)] += total[i];
-        }
+      for (int i = 0; i < kAhead; ++i) {
+        if (lane == 0 && place(i) < span.count) span.totals[place(i)] += total[i];
       }
     }
   }
