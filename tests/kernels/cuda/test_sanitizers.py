@@ -93,7 +93,9 @@ def test_bad_ids_and_boundaries_touch_nothing_outside(address_sanitized, monkeyp
     shapes = [(3, 16), (2, 2, 16), (16, 2), (4, 4), (2, 4, 4)]
     x, a, b, c, d = (torch.ones(shape, requires_grad=True) for shape in shapes)
     kron = [Kron(c, d, torch.tensor(ids)) for ids in ([2, 1], [-2, 2**40])]
-    kron.append(Kron(torch.ones(8, 2, requires_grad=True), torch.ones(2, 2, 8, requires_grad=True), torch.tensor([1, -2])))
+    kron.append(
+        Kron(torch.ones(8, 2, requires_grad=True), torch.ones(2, 2, 8, requires_grad=True), torch.tensor([1, -2]))
+    )
     lora = [LoRA(a, b, gate=torch.ones(2), ids=torch.tensor([2**40, 1]))]
     with as_cuda_backend(address_sanitized):
         y = m2a_adapters(x, lora=lora, kron=kron, cu_seqlens=torch.tensor(bounds), backend="cuda")
