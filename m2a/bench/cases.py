@@ -13,6 +13,8 @@ class Case:
     Args:
         part: the whole layer, its adapter terms alone, or its Kronecker terms alone
         training: forward and backward, or else a forward pass without gradients
+        side: of the Kronecker factors, if not the paper's
+        lora_each: each id has a whole LoRA, and there is no other term
     """
 
     width: int = 768
@@ -25,10 +27,13 @@ class Case:
     dtype: torch.dtype = torch.float32
     part: Literal["layer", "adapters", "kron"] = "layer"
     training: bool = True
+    side: int | None = None
+    lora_each: bool = False
 
     def __str__(self) -> str:
         words = [f"{self.batch}×{self.seq}", f"width {self.width}"]
         words += ["Kronecker terms alone"] if self.part == "kron" else [f"rank {self.rank}"]
+        words += ["a LoRA for each id"] * self.lora_each + [f"side {self.side}"] * (self.side is not None)
         words += ["adapters alone"] * (self.part == "adapters")
         words += [f"{self.attributes} attribute{'s' * (self.attributes > 1)}"] * (self.attributes != 2)
         words += [f"dropout {self.dropout}"] * (self.dropout > 0)
@@ -40,20 +45,26 @@ class Case:
 _DECODING = Case(batch=64, seq=1, training=False)
 
 HEADLINE = [Case(rank=128), Case(batch=8, seq=512, rank=128), Case()]
-ON_CPU = [*HEADLINE, Case(rank=128, dropout=0.1), Case(part="kron"), _DECODING]
-# The targets come first. The widths between them, and the short samples, are for setting `auto`'s rules.
+THIN = [Case(side=4), Case(lora_each=True)]
+ON_CPU = [*HEADLINE, *THIN, Case(rank=128, dropout=0.1), Case(part="kron"), _DECODING]
+# The targets come first. The short samples are for setting `auto`'s rules.
 ON_GPU = [
     replace(case, dtype=torch.bfloat16)
     for case in (
         Case(4096, 8, 1024),
         Case(768, 32, 512),
         Case(768, 32, 512, 128),
+        Case(4096, 8, 1024, side=4),
+        Case(768, 32, 512, side=4),
+        Case(4096, 8, 1024, lora_each=True),
+        Case(768, 32, 512, lora_each=True),
+        *THIN,
         Case(768, 32, 512, 128, dropout=0.1),
-        Case(1024, 16, 512),
-        Case(2048, 8, 1024),
         Case(4096, 64, 4),
         _DECODING,
         replace(_DECODING, width=4096),
+        replace(_DECODING, width=4096, side=4),
+        replace(_DECODING, width=4096, lora_each=True),
     )
 ]
 
@@ -62,6 +73,7 @@ GRID = [
     *ON_CPU,
     Case(dropout=0.1),
     *(Case(rank=rank, dtype=torch.bfloat16) for rank in (16, 128)),
+    *(replace(case, dtype=torch.bfloat16) for case in THIN),
     *(Case(rank=rank, part="adapters") for rank in (16, 128)),
     *(Case(rank=rank) for rank in (8, 64)),
     *(Case(attributes=attributes) for attributes in (1, 3, 4)),

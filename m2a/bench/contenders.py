@@ -19,7 +19,7 @@ from m2a_kernels.backends import FAST, refusal
 from m2a_kernels.call import shape_of
 
 OURS = "m2a"
-BEST_PYTORCH = ("eager", "eager, folded", "compiled")
+BEST_PYTORCH = ("eager", "eager, folded", "eager, thin", "eager, grouped", "compiled")
 Forward = Callable[[], Tensor]
 
 
@@ -49,21 +49,18 @@ class Contenders:
             self.failures = Contenders(replace(case, dropout=0.0), device, quick=quick, backends=backends).failures
         self.case, self.device = case, device
         self._draw()
-        x, weight, bias, lora, kron = self.x, self.weight, self.bias, self.lora, self.kron
-        full: dict[str, Forward] = {
-            OURS: partial(self._ours, kron),
-            "eager": partial(rivals.best_pytorch, x, weight, bias, lora, kron),
-            "eager, folded": partial(rivals.best_pytorch, x, weight, bias, lora, kron, rivals.folded_kron),
-        }
+        x, weight, bias, lora = self.x, self.weight, self.bias, self.lora
+        full = {OURS: partial(self._ours, self.whole)} | (self._lora_rivals if case.lora_each else self._kron_rivals)(
+            quick
+        )
         plain: dict[str, Forward] = {}
         if lora:
-            plain = {"lora": partial(rivals.plain_lora, x, weight, bias, lora), "m2a, no ids": partial(self._ours, [])}
-        if not quick:
-            full |= self._compiled()
-            if case.batch * case.width**2 <= 2**27:  # half a gigabyte for each copy of the matrices
-                full["dense"] = partial(rivals.best_pytorch, x, weight, bias, lora, kron, rivals.dense_kron)
-            if weight is not None and importlib.util.find_spec("peft"):
-                plain["peft"] = self._peft()
+            plain = {
+                "lora": partial(rivals.plain_lora, x, weight, bias, lora),
+                "m2a, no ids": partial(self._ours, Projection(weight, bias, lora)),
+            }
+        if not quick and weight is not None and importlib.util.find_spec("peft"):
+            plain["peft"] = self._peft()
         if not case.dropout:
             self._check_equal(full)
             self._check_equal(plain)
@@ -83,8 +80,8 @@ class Contenders:
 
     def _draw(self) -> None:
         case, generator = self.case, torch.Generator().manual_seed(0)
-        width, rows = case.width, max(case.batch, 64)
-        p, q, m, n = factor_shapes(width, width)
+        width, rows = case.width, case.batch if case.lora_each else max(case.batch, 64)
+        p, q, m, n = factor_shapes(width, width, case.side)
         self.leaves: list[Tensor] = []
 
         def draw(*shape: int, fan_in: int = 1, trains: bool = True) -> Tensor:
@@ -107,23 +104,51 @@ class Contenders:
             LoRA(draw(case.rank, width, fan_in=width), draw(width, case.rank, fan_in=case.rank), 0.5, case.dropout)
             for _ in range(case.part != "kron")
         ]
-        self.kron = [
+        if case.lora_each:
+            a, b = draw(rows, case.rank, width, fan_in=width), draw(rows, width, case.rank, fan_in=case.rank)
+            self.whole = Projection(self.weight, self.bias, [LoRA(a, b, 0.5, ids=ids().to(self.device))])
+            return
+        kron = [
             Kron(draw(p, m, fan_in=p), draw(rows, q, n, fan_in=q), ids().to(self.device), 0.5 / case.attributes)
             for _ in range(case.attributes)
         ]
+        self.whole = Projection(self.weight, self.bias, self.lora, kron)
 
-    def _ours(self, kron: list[Kron], backend: str = "auto", schedule: str = "auto") -> Tensor:
-        projection = Projection(self.weight, self.bias, self.lora, kron)
+    def _kron_rivals(self, quick: bool) -> dict[str, Forward]:
+        case, rival = (
+            self.case,
+            partial(rivals.best_pytorch, self.x, self.weight, self.bias, self.lora, self.whole.kron),
+        )
+        forwards = {"eager": rival, "eager, folded": partial(rival, rivals.folded_kron)}
+        if case.side:
+            forwards["eager, thin"] = partial(rival, rivals.thin_kron)
+        if not quick and case.batch * case.width**2 <= 2**27:  # half a gigabyte for each copy of the matrices
+            forwards["dense"] = partial(rival, rivals.dense_kron)
+        return {**forwards, **({} if quick else self._compiled(forwards.get("eager, thin", rival)))}
+
+    def _lora_rivals(self, quick: bool) -> dict[str, Forward]:
+        assert self.weight is not None
+        case, arguments = self.case, (self.x, self.weight, self.bias, self.whole.lora[0])
+        rival = partial(rivals.gathered_lora, *arguments)
+        forwards: dict[str, Forward] = {"eager": rival}
+        if case.dtype == torch.bfloat16 and case.seq % 8 == 0 and case.rank % 8 == 0:  # what the grouped GEMM takes
+            ends = torch.arange(1, case.batch + 1, dtype=torch.int32, device=self.device) * case.seq
+            forwards["eager, grouped"] = partial(rivals.grouped_lora, *arguments, ends)
+        if not quick:
+            forwards |= self._compiled(rival) | {"a pass each": partial(rivals.lora_in_turn, *arguments)}
+        return forwards
+
+    def _ours(self, projection: Projection, backend: str = "auto", schedule: str = "auto") -> Tensor:
         return m2a_projections(self.x, [projection], backend=backend, schedule=schedule)[0]
 
     def _backends(self) -> dict[str, Forward]:
-        shapes = (shape_of(self.case.width, Projection(self.weight, self.bias, self.lora, self.kron)),)
-        forwards: dict[str, Forward] = {"reference": partial(self._ours, self.kron, "reference")}
+        shapes = (shape_of(self.case.width, self.whole),)
+        forwards: dict[str, Forward] = {"reference": partial(self._ours, self.whole, "reference")}
         for name, backend in FAST.items():
             if backend.device == self.device.type and refusal(name, self.device, self.case.dtype, shapes) is None:
                 for label, schedule in labelled(name).items():
                     if schedule != "inside" or self.weight is not None:
-                        forwards[label] = partial(self._ours, self.kron, name, schedule)
+                        forwards[label] = partial(self._ours, self.whole, name, schedule)
         return forwards
 
     def _sound(self, forwards: dict[str, Forward], yardstick: Forward) -> dict[str, Forward]:
@@ -138,10 +163,10 @@ class Contenders:
                 self.failures[name] = explain(error)
         return {name: forward for name, forward in forwards.items() if name not in self.failures}
 
-    def _compiled(self) -> dict[str, Forward]:
+    def _compiled(self, rival: partial[Tensor]) -> dict[str, Forward]:
         torch.compiler.reset()  # Past eight shapes of one function, the compiler would silently run it eagerly.
-        compiled = torch.compile(rivals.best_pytorch, fullgraph=True, dynamic=False)
-        forward = partial(compiled, self.x, self.weight, self.bias, self.lora, self.kron)
+        compiled = torch.compile(rival.func, fullgraph=True, dynamic=False)
+        forward = partial(compiled, *rival.args)
         try:
             self._step(forward, True)
         except torch._dynamo.exc.TorchDynamoException as error:

@@ -32,6 +32,32 @@ def folded_kron(x: Tensor, kron: Sequence[Kron]) -> Tensor:
     return torch.bmm(t.reshape(len(x), -1, d.shape[1]), d).view(*x.shape[:2], -1)
 
 
+def thin_kron(x: Tensor, kron: Sequence[Kron]) -> Tensor:
+    """For narrow factors: the first product is a LoRA's, with kron(C, I) written out."""
+    c, d = _stack(kron)
+    t = F.linear(x, torch.kron(c.T.contiguous(), torch.eye(kron[0].d.shape[1], dtype=x.dtype, device=x.device)))
+    return torch.bmm(t.view(len(x), -1, d.shape[1]), d).view(*x.shape[:2], -1)
+
+
+def gathered_lora(x: Tensor, weight: Tensor, bias: Tensor | None, term: LoRA) -> Tensor:
+    """A LoRA for each id, by batched products with each sample's factors."""
+    a, b = _gather(term)
+    return F.linear(x, weight, bias) + torch.bmm(torch.bmm(x, a.mT) * term.scale, b.mT)
+
+
+def grouped_lora(x: Tensor, weight: Tensor, bias: Tensor | None, term: LoRA, ends: Tensor) -> Tensor:
+    """The same by PyTorch's grouped GEMM. `ends` has the token at which each sample ends."""
+    a, b = _gather(term)
+    hidden = F.grouped_mm(x.flatten(0, 1), a.mT, offs=ends) * term.scale
+    return F.linear(x, weight, bias) + F.grouped_mm(hidden, b.mT, offs=ends).unflatten(0, x.shape[:2])
+
+
+def lora_in_turn(x: Tensor, weight: Tensor, bias: Tensor | None, term: LoRA) -> Tensor:
+    """A pass for each sample, as PEFT must train them, but without the cost of switching its adapters."""
+    passes = zip(x, *_gather(term), strict=True)
+    return torch.stack([plain_lora(own, weight, bias, [LoRA(a, b, term.scale)]) for own, a, b in passes])
+
+
 def best_pytorch(
     x: Tensor,
     weight: Tensor | None,
@@ -50,6 +76,11 @@ def dense_kron(x: Tensor, kron: Sequence[Kron]) -> Tensor:
     """A full d_in × d_out matrix for each sample, as M2A is run without these kernels."""
     deltas = [term.c[None, :, None, :, None] * (term.d[term.ids] * term.scale)[:, None, :, None, :] for term in kron]
     return torch.bmm(x, sum(deltas[1:], deltas[0]).reshape(len(x), x.shape[2], -1))
+
+
+def _gather(term: LoRA) -> tuple[Tensor, Tensor]:
+    assert term.ids is not None
+    return term.a.index_select(0, term.ids), term.b.index_select(0, term.ids)
 
 
 def _stack(kron: Sequence[Kron]) -> tuple[Tensor, Tensor]:

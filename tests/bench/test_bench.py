@@ -34,6 +34,14 @@ def test_every_rival_is_present_and_agrees(case):
     assert names >= {"m2a", "eager", "compiled", "dense", "lora", "peft", "frozen", "cpu inside", "cpu beside"}
 
 
+@pytest.mark.parametrize(
+    ("options", "own"), [({"side": 4}, {"eager, thin"}), ({"lora_each": True}, {"eager, grouped", "a pass each"})]
+)
+def test_the_thin_kinds_have_their_own_rivals(options, own):
+    names = set(Contenders(Case(48, 3, 8, 8, dtype=torch.bfloat16, **options), CPU).steps())
+    assert names >= {"m2a", "m2a, no ids", "eager", "compiled", "peft", *own}
+
+
 def test_a_rival_with_another_result_is_refused(monkeypatch):
     monkeypatch.setattr(rivals, "folded_kron", lambda x, kron: rivals.stacked_kron(x, kron) * 1.001)
     with pytest.raises(RuntimeError, match="different results"):
@@ -101,8 +109,8 @@ def test_the_command_times_a_whole_step_beside_peft_in_bf16(tmp_path, monkeypatc
 def test_a_wrong_schedule_and_a_failed_case_cost_only_their_own_times(tmp_path, monkeypatch, case):
     ours, impossible = Contenders._ours, Case(0)
 
-    def wrong_inside(self, kron, backend="auto", schedule="auto"):
-        return ours(self, kron, backend, schedule) * (1.1 if schedule == "inside" else 1)
+    def wrong_inside(self, projection, backend="auto", schedule="auto"):
+        return ours(self, projection, backend, schedule) * (1.1 if schedule == "inside" else 1)
 
     monkeypatch.setattr(Contenders, "_ours", wrong_inside)
     monkeypatch.setattr(cases, "ON_CPU", [impossible, case])
