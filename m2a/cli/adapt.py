@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, help="labelled rows of the new ids, with the run's columns")
     options.add_destination(parser)
     options.add_encoding(parser)
+    options.add_list_separator(parser, "the run's")
     flags.add_settings(parser, Settings(), _OWN, reworded=_OWN)
     flags.add_settings(parser, Settings(), _INHERITED, reworded=_INHERITED, show_defaults=False)
     options.add_machine(parser, training=True)

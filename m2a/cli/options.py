@@ -1,6 +1,7 @@
 """Flags and output that several commands share."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,12 @@ if TYPE_CHECKING:
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", default="utf-8", help="of the text files, such as cp1252 (default: utf-8)")
+
+
+def add_list_separator(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--list-separator", metavar="TEXT", help=f"between a multi-valued cell's ids, such as '|' (default: {default})"
+    )
 
 
 def add_columns(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +75,10 @@ def load_run(args: argparse.Namespace, *, mmap: bool = False) -> "Run":
     from m2a.runs.run import Run
 
     allowed = args.allow_other_backbone
-    return Run.load(args.run, machine_from(args), backbone=args.model, mmap=mmap, allow_other_backbone=allowed)
+    run = Run.load(args.run, machine_from(args), backbone=args.model, mmap=mmap, allow_other_backbone=allowed)
+    if (separator := getattr(args, "list_separator", None)) is not None:
+        run.columns = replace(run.columns, list_separator=separator)
+    return run
 
 
 def load_for_prediction(args: argparse.Namespace) -> tuple["Run", tuple[str, ...]]:

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the table to write: .csv, .tsv, .json, .jsonl, .parquet or .xlsx",
     )
     options.add_encoding(parser)
+    options.add_list_separator(parser, "the run's")
     options.add_view(parser)
     options.add_machine(parser, training=False)
 
@@ -46,6 +47,6 @@ def run(args: argparse.Namespace) -> int:
     check_output(table, args.out, names)
     outputs, unknown = trained.apply(table, hide=hidden, progress=args.progress)
     added = pd.DataFrame(trained.prediction_columns(outputs))
-    write_table(pd.concat([table.reset_index(drop=True), added], axis=1), args.out)
+    write_table(pd.concat([table.reset_index(drop=True), added], axis=1), args.out, checked=True)
     print("\n".join([f"Wrote {len(table)} rows to {args.out}.", *options.unknown_notes(unknown)]))
     return 0

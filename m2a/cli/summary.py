@@ -27,22 +27,21 @@ def _comparisons(report: dict[str, Any]) -> Iterator[str]:
         yield f"The model beats {' and '.join(beaten)}."
 
 
-def _cautions(report: dict[str, Any], split_by_text: bool) -> Iterator[str]:
+def _cautions(report: dict[str, Any]) -> Iterator[str]:
     rows = report["rows"]["dev"]
     for name, count in report["dev_unknown_ids"].items():
         if count:
-            advice = " To score ids that the model knows, use --split-by row." * (split_by_text and 2 * count > rows)
-            yield f"In the dev set, {count} of {rows} rows have an unknown {options.printable(name)}.{advice}"
+            yield f"In the dev set, {count} of {rows} rows have an unknown {options.printable(name)}."
     if any((empty := report["empty_texts"]).values()):
         yield f"The text is empty in {empty['train']} training rows and {empty['dev']} dev rows."
 
 
-def training_summary(report: dict[str, Any], *, split_by_text: bool) -> str:
-    """Put a run's `metrics.json` into words. `split_by_text` says that its dev set was set aside by default."""
+def training_summary(report: dict[str, Any]) -> str:
+    """Put a run's `metrics.json` into words."""
     views = VIEW_NAMES if len(report["dev"]) > 1 else {"personal": "no ids"}
     scores = {f"model, {views[view]}": values for view, values in report["dev"].items()}
     scores |= {BASELINE_NAMES[name]: values for name, values in report["baselines"].items()}
-    lines = ["On the dev set:", options.score_table(scores), *_comparisons(report), *_cautions(report, split_by_text)]
+    lines = ["On the dev set:", options.score_table(scores), *_comparisons(report), *_cautions(report)]
     lines.append(
         f"Trained on {report['rows']['train']} rows in {report['seconds']:.0f} s, on the {report['backend']} backend "
         f"in {report['precision']}. Kept the checkpoint of epoch {kept_evaluation(report, 'personal')['epoch']:.3g}."

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from m2a.cli import flags, options
+from m2a.data.headers import column_key
 from m2a.runs.folder import METRICS_FILE, PICTURE_FILE, claimed
-from m2a.runs.settings import PRESETS, Columns, Settings
+from m2a.runs.settings import PRESETS, Columns, Settings, check_lists, refuse_idle
 
 FDU_DEV_ROWS = 200
 _ESSENTIALS = (
@@ -25,6 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attribute", action="append", default=[], metavar="COLUMN", help="ids that get adapters; may be repeated"
     )
+    parser.add_argument(
+        "--multi-valued",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="an attribute of which a row has a list of ids, such as genres; may be repeated",
+    )
+    options.add_list_separator(parser, "lists are JSON or Parquet")
     options.add_encoding(parser)
     options.add_destination(parser)
     parser.add_argument("--resume", action="store_true", help="go on with an unfinished run")
@@ -34,17 +43,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.shorten_help(parser, "DATA --out FOLDER", _ESSENTIALS)
 
 
+def _columns(args: argparse.Namespace) -> Columns:
+    """A multi-valued column is an attribute, whether or not `--attribute` names it too."""
+    listed = {column_key(name): name for name in args.multi_valued}
+    named = set(map(column_key, args.attribute))
+    attributes = (*args.attribute, *(name for key, name in listed.items() if key not in named))
+    multi_valued = tuple(name for name in attributes if column_key(name) in listed)
+    return Columns(args.text, args.label, attributes, args.text_pair, multi_valued, args.list_separator)
+
+
 def run(args: argparse.Namespace) -> int:
     if args.resume and args.overwrite:
         raise ValueError("--resume goes on with a run and --overwrite starts again: give one of them")
     preset = PRESETS[args.preset]
-    settings = preset.changed(**flags.given(args, preset))
+    changes = flags.given(args, preset)
+    columns, settings = _columns(args), preset.changed(**changes)
+    refuse_idle(settings, changes)
+    check_lists(columns, settings)
     with claimed(args.out, overwrite=args.overwrite, resume=args.resume):
-        report = _train(args, Columns(args.text, args.label, tuple(args.attribute), args.text_pair), settings)
+        report = _train(args, columns, settings)
     if report is not None:
         from m2a.cli.summary import training_summary
 
-        print(training_summary(report, split_by_text=args.dev is None and settings.split_by is None))
+        print(training_summary(report))
         print(f"Saved to {args.out}; see {METRICS_FILE} and {PICTURE_FILE} there.")
     return 0
 

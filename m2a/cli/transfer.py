@@ -17,6 +17,8 @@ _REWORDED = {
     "coarse_scale": "scale of the LoRA",
     "fine_scale": "with --task-attribute, scale of a task's own adapter; unset is 0.5",
     "table_lr": "with --task-attribute, learning rate of a task's own adapter",
+    "kron_side": "with --task-attribute, the square root of the rank of a task's own adapter; unset is the paper's",
+    "fine_kind": "with --task-attribute, a task's own adapter: a Kronecker product, or a whole LoRA",
     "batch_size": "rows in a batch",
 }
 _FOR_EACH_TASK = {

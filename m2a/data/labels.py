@@ -10,6 +10,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 
+from m2a.data.lists import as_items
 from m2a.data.tables import cells, place
 
 MAX_CLASSES = 1_000
@@ -52,6 +53,14 @@ def _refuse_totals(table: pd.DataFrame, values: list[str]) -> None:
         raise ValueError(f"{place(table, len(values) - 1)} is a row of totals; remove it")
 
 
+def _refuse_list(table: pd.DataFrame, values: list[str], cell: str) -> None:
+    if as_items(cell) is not None:
+        raise ValueError(
+            f"{place(table, values.index(cell))}: the label {cell[:60]!r} is a list, and a row takes one label; "
+            "give it one, or train a run for each label with a column of yes and no"
+        )
+
+
 def _label_cells(table: pd.DataFrame, column: str, numeric: bool | None = None) -> list[str]:
     values = cells(table, column)
     _refuse_totals(table, values)
@@ -91,6 +100,8 @@ class Labels:
         spellings: dict[str, str] = {}
         values = _label_cells(table, column)
         counts = Counter(filter(None, values))
+        for cell in counts:
+            _refuse_list(table, values, cell)
         for cell, _ in counts.most_common():
             spellings.setdefault(label_key(cell), cell if _number(cell) is None else label_key(cell))
         if len(spellings) > MAX_CLASSES:
@@ -124,6 +135,7 @@ class Labels:
         for cell in dict.fromkeys(filter(None, values)):
             code = indices.get(label_key(cell)) if self.names else _number(cell)
             if code is None:
+                _refuse_list(table, values, cell)  # Not before: a saved run may have a list as a class's name.
                 expected = f"one of the classes {_listed(self.names[:20])}" if self.names else "a number"
                 raise ValueError(f"{place(table, values.index(cell))}: the label {cell[:60]!r} is not {expected}")
             codes[cell] = code if self.names else (code - self.mean) / self.spread

@@ -6,6 +6,7 @@ from pathlib import Path
 MAX_CELL_CHARACTERS = 1_000_000
 MAX_LINE_CHARACTERS = 20_000_000
 MAX_COLUMNS = 16_384  # As in a spreadsheet.
+MAX_IDS_A_CELL = 1_024  # As a model takes for one sample.
 MAX_SHEET_ROWS = 1_048_576
 # A file may take this many times its size in memory, and any file the floor. A CSV file that is not compressed has
 # at least a byte for each cell, so it never gets there.

@@ -117,10 +117,15 @@ def _content(table: pd.DataFrame, kind: str) -> bytes:
     return _delimited(table, "\t" if kind == "tsv" else ",")
 
 
-def write_table(table: pd.DataFrame, path: str | Path) -> None:
-    """Write texts and numbers in the format that the name says. The file appears whole or not at all."""
+def write_table(table: pd.DataFrame, path: str | Path, *, checked: bool = False) -> None:
+    """Write texts and numbers in the format that the name says. The file appears whole or not at all.
+
+    Args:
+        checked: `check_output` has passed already.
+    """
     path = Path(path)
-    check_output(table, path)
+    if not checked:
+        check_output(table, path)
     for name, numbers in table.select_dtypes("number").items():
         if len(bad := np.flatnonzero(~np.isfinite(numbers))):
             raise ValueError(f"{path} is not written: row {bad[0] + 1} has {numbers.iloc[bad[0]]} for {name!r}")

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from m2a.data.labels import Labels, is_labelled
+from m2a.data.lists import warn_of_lists
 from m2a.data.splits import common_note, row_groups, split_column, texts_of
 from m2a.data.tables import column_key, find_column
 from m2a.detect.baseline import FOLDS, Baseline, fit_baseline
@@ -172,4 +173,6 @@ def candidate_columns(table: pd.DataFrame, columns: Columns) -> list[str]:
         raise ValueError("the table has no column but the text and the label, so there is nothing to test")
     if len(names) > MAX_COLUMNS:
         raise ValueError(f"there are {len(names):,} columns to test; the limit is {MAX_COLUMNS}: choose with --column")
+    for name in names:
+        warn_of_lists(table, name)
     return [find_column(table, name) for name in names]

@@ -3,14 +3,16 @@
 import logging
 import tempfile
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from m2a.data.labels import is_labelled
-from m2a.data.tables import cells
 from m2a.runs.fit import make_trainer
+from m2a.runs.ids import strangers, warn_of_undeclared_lists, warn_of_unsplit
 from m2a.runs.run import Run
 from m2a.runs.settings import Machine, Settings
 from m2a.training.recipe import M2ARecipe
@@ -31,18 +33,16 @@ def adapt_run(run: Run, table: pd.DataFrame, machine: Machine, **changes: Any) -
     if not run.columns.attributes:
         raise ValueError("this run was trained without --attribute, so it has no ids to add to")
     targets = run.labels.encode(table, run.columns.label)
-    labelled, known = is_labelled(targets), run.ids(table)
+    labelled, keep = is_labelled(targets), np.zeros(len(table), dtype=bool)
+    warn_of_undeclared_lists(table, run.columns)
     new: dict[str, list[str]] = {}
-    useful = pd.Series(False, range(len(table)))
-    for attribute, ids in zip(run.columns.attributes, known.T, strict=True):
-        names = pd.Series(cells(table, attribute))
-        fresh = labelled & (ids < 0) & (names != "")
-        useful |= fresh
-        if fresh.any():
-            new[attribute] = sorted(set(names[fresh]))
+    for attribute, names in run.names(table).items():
+        if fresh := set(strangers(run.model, attribute, compress(names, labelled))):
+            new[attribute] = sorted(fresh)
+            keep |= labelled & [not fresh.isdisjoint(own) for own in names]
+            warn_of_unsplit(run.model, attribute, new[attribute])
     if not new:
         raise ValueError(f"no labelled row has an id that is new to this run, in {list(run.columns.attributes)}")
-    keep = useful.to_numpy()
     if not keep.all():
         logger.warning("%d rows have no new id or no label, and are not used", (~keep).sum())
 
@@ -52,7 +52,8 @@ def adapt_run(run: Run, table: pd.DataFrame, machine: Machine, **changes: Any) -
     rows = run.rows(table[keep], run.ids(table[keep]), targets[keep])
     trained = run.settings.recipe
     if not trained.row_wise:  # Plain AdamW leaves no row-wise rates to inherit.
-        trained = replace(Settings().recipe, table_lr=QUICK_TABLE_LR[run.settings.storage])
+        rate = None if run.settings.fine_kind == "lora" else QUICK_TABLE_LR[run.settings.storage]
+        trained = replace(Settings().recipe, table_lr=rate)
     recipe = M2ARecipe(hide_rate=0.0, table_lr=trained.table_lr, bias_lr=trained.bias_lr, shrinkage=trained.shrinkage)
     # A row takes one step for each batch that it is in, so a few new ids need small batches to move as far as they
     # would have in training.

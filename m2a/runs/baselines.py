@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_matrix, hstack
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.preprocessing import OneHotEncoder
 
+from m2a.runs.ids import Members, members
 from m2a.runs.metrics import row_losses
 
 # The variance of the ids' biases under their prior: scikit-learn's C, or 1 / alpha.
@@ -45,28 +46,36 @@ def _fits(x: Any, targets: np.ndarray, new: Any, classes: int) -> Iterator[np.nd
             yield Ridge(alpha=1 / variance).fit(x, targets).predict(new)[:, None]
 
 
+def _features(own: Members, kept: np.ndarray) -> Any:
+    """Return [rows, kept]: each id's share of its row."""
+    there = np.isin(own.numbers, kept)
+    places = own.rows[there], np.searchsorted(kept, own.numbers[there])
+    return csr_matrix((own.shares[there], places), shape=(own.rows[-1] + 1, len(kept)))
+
+
 def ids_alone(
     ids: np.ndarray, targets: np.ndarray, dev_ids: np.ndarray, dev_targets: np.ndarray, classes: int
 ) -> np.ndarray:
-    """Return the dev outputs of a model that only adds up a bias for each id.
+    """Return the dev outputs of a model that only adds up a bias for each id, or the mean of a list's.
 
     The dev rows choose how far the biases shrink, as they choose the real model's checkpoint.
 
     Args:
-        ids, dev_ids: [rows, attributes]. An unknown id, −1, gets the bias that training's empty cells earned.
+        ids, dev_ids: From `Run.ids`. An unknown id, −1, gets the bias that training's empty cells earned.
         classes: 0 for regression.
     """
     width = classes or 1
     rows = np.random.default_rng(0).permutation(len(ids))[: _MAX_LOGITS // width]
-    kept = []
-    for column, dev_column in zip(ids[rows].T, dev_ids.T, strict=True):
-        values, counts = np.unique(column, return_counts=True)
-        wanted_first = np.lexsort((-counts, ~np.isin(values, dev_column)))
-        kept.append(np.sort(values[wanted_first[: _MAX_BIASES // (width * ids.shape[1])]]))
-    encoder = OneHotEncoder(categories=kept, handle_unknown="ignore")
+    attributes, parts = members(ids[rows]), []
+    for own, dev_own in zip(attributes, members(dev_ids), strict=True):
+        values, counts = np.unique(own.numbers, return_counts=True)
+        wanted_first = np.lexsort((-counts, ~np.isin(values, dev_own.numbers)))
+        kept = np.sort(values[wanted_first[: _MAX_BIASES // (width * len(attributes))]])
+        parts.append((_features(own, kept), _features(dev_own, kept)))
+    x, dev_x = (hstack(side, format="csr") for side in zip(*parts, strict=True))
     best = constant(targets, classes, len(dev_ids))
     least, previous = row_losses(best, dev_targets).mean(), np.inf
-    for outputs in _fits(encoder.fit_transform(ids[rows]), targets[rows], encoder.transform(dev_ids), classes):
+    for outputs in _fits(x, targets[rows], dev_x, classes):
         loss = row_losses(outputs, dev_targets).mean()
         if loss < least:
             best, least = outputs, loss

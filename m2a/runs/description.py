@@ -8,9 +8,9 @@ from pathlib import Path
 
 from m2a.data.labels import Labels
 from m2a.runs.folder import CHECKPOINTS, RUN_FILE, TOKENIZER, write_json
-from m2a.runs.settings import Columns, Settings
+from m2a.runs.settings import LATER_COLUMNS, LATER_SETTINGS, Columns, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def tokenizer_checksums(folder: Path) -> dict[str, str]:
@@ -29,8 +29,15 @@ class RunDescription:
     tokenizer: dict[str, str]
 
     def write(self, folder: Path) -> None:
-        parts = asdict(self) | {"settings": self.settings.flat()}
-        write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION} | parts)
+        """Write format 1 if it can hold the run, so that earlier releases read it too."""
+        parts, version = asdict(self) | {"settings": self.settings.flat()}, 1
+        for part, later in (("columns", LATER_COLUMNS), ("settings", LATER_SETTINGS)):
+            for name, value in later.items():
+                if parts[part][name] == value:
+                    del parts[part][name]
+                else:
+                    version = FORMAT_VERSION
+        write_json(folder / RUN_FILE, {"format_version": version} | parts)
 
     @classmethod
     def read(cls, folder: Path) -> "RunDescription":
@@ -41,17 +48,18 @@ class RunDescription:
             raise ValueError(f"{folder} is not a run folder: it has no {RUN_FILE}")
         try:
             saved = json.loads(path.read_text(encoding="utf-8"))
-            if (found := saved["format_version"]) == FORMAT_VERSION:
+            if (found := saved["format_version"]) in (1, FORMAT_VERSION):
+                columns = LATER_COLUMNS | saved["columns"]
                 return cls(
-                    Columns(**saved["columns"] | {"attributes": tuple(saved["columns"]["attributes"])}),
+                    Columns(**columns | {name: tuple(columns[name]) for name in ("attributes", "multi_valued")}),
                     Labels(**saved["labels"] | {"names": tuple(saved["labels"]["names"])}),
-                    Settings().changed(**saved["settings"]),
+                    Settings().changed(**LATER_SETTINGS | saved["settings"]),
                     dict(saved.get("tokenizer", {})),
                 )._checked()
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is damaged: {cause}") from None
-        raise ValueError(f"{path} has format {found}; this m2a reads format {FORMAT_VERSION}")
+        raise ValueError(f"{path} has format {found}; this m2a reads formats 1 to {FORMAT_VERSION}")
 
     def _checked(self) -> "RunDescription":
         labels = self.labels

@@ -33,11 +33,12 @@ from m2a.runs.backbone import (
     switch_off_dropout,
 )
 from m2a.runs.folder import CHECKPOINTS, claimed, is_writer
+from m2a.runs.ids import distinct, names_in, warn_of_strangers
 from m2a.runs.metrics import SCORES, VIEW_NAMES, score
-from m2a.runs.preparing import check_texts, model_config, split_rows
-from m2a.runs.report import VIEW_PREFIXES, dev_results, history_of
+from m2a.runs.preparing import check_ids, check_texts, model_config, split_rows
+from m2a.runs.report import VIEW_PREFIXES, Encoded, dev_results, history_of
 from m2a.runs.run import DIVERGED, Run, weight_dtype
-from m2a.runs.settings import Columns, Machine, Settings
+from m2a.runs.settings import Columns, Machine, Settings, check_lists
 from m2a.training.lm_head import load_lm_head
 from m2a.training.trainer import M2ATrainer
 from m2a.wrapper.rates import TABLE_LR
@@ -172,8 +173,10 @@ def _prepare(
     """Return an untrained run, its training and dev rows, and the number of rows that it cannot use."""
     if len({column_key(name) for name in columns.all}) < len(columns.all):
         raise ValueError(f"the text, the label and each attribute need a column of their own, got {list(columns.all)}")
+    check_lists(columns, settings)
     labels = Labels.fit(train, columns.label, settings.task)
     check_texts(train, columns, labels)
+    check_ids(train, [table for table in (dev, unlabelled) if table is not None], columns)
     train, dev = split_rows(train, dev, columns, labels, settings.seed, settings.split_by)
     if unlabelled is not None:
         extra = {name: "" if name == columns.label else cells(unlabelled, name) for name in columns.all}
@@ -187,19 +190,23 @@ def _prepare(
     max_length = min(settings.max_length, longest_input(backbone, tokenizer))
     settings = settings.changed(model=locate(settings.model), max_length=max_length)
     if settings.recipe.table_lr is None and settings.recipe.row_wise:
-        settings = settings.changed(table_lr=TABLE_LR[settings.storage])
+        settings = settings.changed(
+            table_lr=settings.lr if settings.fine_kind == "lora" else TABLE_LR[settings.storage]
+        )
 
     labelled = is_labelled(labels.encode(train, columns.label))
     unused, recipe = 0, settings.recipe
     if not labelled.all() and not (recipe.lm_weight and recipe.lm_rows != "labelled" and load_lm_head(backbone)):
         train, unused = train[labelled], int((~labelled).sum())
         logger.warning("%d training rows have no label and are not used: only an LM loss learns from them", unused)
-    names = {attribute: sorted(set(train[attribute]) - {""}) for attribute in columns.attributes}
+    names = {attribute: distinct(names_in(train, columns, attribute)) for attribute in columns.attributes}
     set_seed(settings.seed)
-    config = model_config(names, settings)
+    config = model_config(names, settings, columns.multi_valued)
     model = get_m2a_model(backbone, config, backend=machine.backend, host_tables=machine.host_tables)
     run = Run(model, tokenizer, columns, labels, settings, precision)
     run.check_finite()
+    for attribute in columns.multi_valued:
+        warn_of_strangers(model, attribute, names_in(dev, columns, attribute))
     return run, train, dev, unused
 
 
@@ -208,9 +215,10 @@ def _fit(
 ) -> dict[str, Any] | None:
     """Train `run` in place, and return the report in the first process."""
     columns, labels, counts = run.columns, run.labels, run.model.m2a_config.counts
-    train_rows = run.rows(train, run.ids(train), labels.encode(train, columns.label))
-    dev_rows = run.rows(dev, run.ids(dev), labels.encode(dev, columns.label))
-    dev_rows.sort(key=lambda row: len(row["input_ids"]))
+    parts = [Encoded(table, run.ids(table), labels.encode(table, columns.label)) for table in (train, dev)]
+    train_rows, dev_rows = (run.rows(*part) for part in parts)
+    order = np.argsort([len(row["input_ids"]) for row in dev_rows], kind="stable")
+    dev_rows = [dev_rows[index] for index in order]
     views = list(VIEW_PREFIXES)[: 2 if counts else 1]
     latest: deque[np.ndarray] = deque(maxlen=len(views))
     if is_writer():
@@ -249,6 +257,6 @@ def _fit(
         "ids": dict(counts),
         "lm_loss": trainer.objective.lm_weight > 0,
         "best_step": trainer.state.best_global_step,
-        **dev_results(run, outputs, dev_rows, train, dev),
+        **dev_results(run, {view: out[np.argsort(order)] for view, out in outputs.items()}, *parts),
         "history": history_of(trainer.state.log_history),
     }

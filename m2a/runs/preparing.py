@@ -1,20 +1,23 @@
 """From a table to the rows that train, the rows that judge, and the model's settings."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from m2a import M2AConfig
 from m2a.data.labels import Labels, is_labelled
+from m2a.data.lists import check_separator, id_lists
 from m2a.data.splits import BY_ROW, common_note, row_groups, set_aside, set_aside_whole, split_column, texts_of
 from m2a.data.tables import cells, column_key, place
+from m2a.runs.ids import distinct, names_in, warn_of_undeclared_lists
 from m2a.runs.settings import Columns, Settings
 
 logger = logging.getLogger(__name__)
 
 
-def model_config(names: dict[str, list[str]], settings: Settings) -> M2AConfig:
+def model_config(names: dict[str, list[str]], settings: Settings, multi_valued: Sequence[str] = ()) -> M2AConfig:
     for attribute, ids in names.items():
         if not ids:
             raise ValueError(f"column {attribute!r} is empty in every training row")
@@ -24,6 +27,9 @@ def model_config(names: dict[str, list[str]], settings: Settings) -> M2AConfig:
         storage=settings.storage,
         id_dim=settings.id_dim,
         kron_side=settings.kron_side,
+        fine_kind=settings.fine_kind,
+        fine_rank=settings.fine_rank,
+        multi_valued=multi_valued,
         coarse="lora" if settings.coarse == "none" else settings.coarse,
         coarse_targets=[] if settings.coarse == "none" else None,
         fine_targets=None if settings.fine else [],
@@ -59,6 +65,15 @@ def check_texts(table: pd.DataFrame, columns: Columns, labels: Labels) -> None:
         )
 
 
+def check_ids(train: pd.DataFrame, others: Sequence[pd.DataFrame], columns: Columns) -> None:
+    """Refuse lists that cannot be read, before a model loads and while each table still knows its file."""
+    warn_of_undeclared_lists(train, columns)
+    for name in columns.multi_valued:
+        check_separator(train, name, columns.list_separator)
+        for table in others:
+            id_lists(table, name, columns.list_separator)
+
+
 def _dev_mask(table: pd.DataFrame, columns: Columns, seed: int, by: str | None) -> np.ndarray:
     if by is not None:
         groups = row_groups(table, columns.texts, by)
@@ -71,10 +86,10 @@ def _dev_mask(table: pd.DataFrame, columns: Columns, seed: int, by: str | None) 
     return set_aside(texts, seed=seed)
 
 
-def _warn_of_unknown_ids(train: pd.DataFrame, dev: pd.DataFrame, attributes: list[str]) -> None:
+def _warn_of_unknown_ids(train: pd.DataFrame, dev: pd.DataFrame, columns: Columns, attributes: list[str]) -> None:
     for name in attributes:
-        named = dev[name][dev[name] != ""]
-        unknown = int((~named.isin(train[name])).sum())
+        known, named = set(distinct(names_in(train, columns, name))), list(filter(None, names_in(dev, columns, name)))
+        unknown = sum(map(known.isdisjoint, named))
         if 2 * unknown > len(named):
             logger.warning(
                 "in %d of %d dev rows the %r is not among the training rows, so the dev scores will be those of new "
@@ -99,7 +114,7 @@ def split_rows(
         train = select_columns(train, columns)
         if by != BY_ROW:
             others = [name for name in columns.attributes if by is None or column_key(name) != column_key(by)]
-            _warn_of_unknown_ids(train[labelled & ~aside], train[aside], others)
+            _warn_of_unknown_ids(train[labelled & ~aside], train[aside], columns, others)
         return train[~aside], train[aside]
     if by is not None:
         raise ValueError("--split-by says how to set a dev set aside, and --dev gives one: leave one of them out")

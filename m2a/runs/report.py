@@ -1,16 +1,25 @@
 """What a run's `metrics.json` says of its training and its dev set."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from m2a.data.labels import is_labelled
 from m2a.runs.baselines import constant, ids_alone
+from m2a.runs.ids import members
 from m2a.runs.metrics import SCORES, confusion_matrix, row_losses, score, score_by_times_seen
 from m2a.runs.run import Run
 
 VIEW_PREFIXES = {"personal": "eval_", "general": "eval_general_"}
+
+
+class Encoded(NamedTuple):
+    """A table with its rows' `Run.ids` and targets."""
+
+    table: pd.DataFrame
+    ids: np.ndarray
+    targets: np.ndarray
 
 
 def history_of(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -30,34 +39,26 @@ def history_of(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return history
 
 
-def _by_times_seen(
-    run: Run, outputs: dict[str, np.ndarray], ids: np.ndarray, targets: np.ndarray, train_ids: np.ndarray
-) -> dict[str, Any]:
+def _by_times_seen(run: Run, outputs: dict[str, np.ndarray], train: Encoded, dev: Encoded) -> dict[str, Any]:
+    """A row with several known ids goes by the mean of their counts."""
     results = {}
-    for index, attribute in enumerate(run.columns.attributes):
-        counts = np.bincount(train_ids[:, index] + 1)
+    for attribute, trained, own in zip(run.columns.attributes, members(train.ids), members(dev.ids), strict=True):
+        counts = np.bincount(trained.numbers + 1)
         counts[0] = 0  # The unknown id.
-        seen = counts[ids[:, index] + 1]
+        seen = np.bincount(own.rows, counts[own.numbers + 1]) // np.bincount(own.rows)
         results[attribute] = {
-            view: score_by_times_seen(out, targets, run.labels, seen) for view, out in outputs.items()
+            view: score_by_times_seen(out, dev.targets, run.labels, seen) for view, out in outputs.items()
         }
     return results
 
 
-def _baselines(
-    run: Run,
-    outputs: np.ndarray,
-    ids: np.ndarray,
-    targets: np.ndarray,
-    train_ids: np.ndarray,
-    train_targets: np.ndarray,
-) -> dict[str, dict[str, Any]]:
+def _baselines(run: Run, outputs: np.ndarray, train: Encoded, dev: Encoded) -> dict[str, dict[str, Any]]:
     """Score each baseline on the dev rows, with the model's lead in mean loss and that lead's standard error."""
-    labelled, classes = is_labelled(train_targets), len(run.labels.names)
+    labelled, classes, targets = is_labelled(train.targets), len(run.labels.names), dev.targets
     rivals = {}
     if run.columns.attributes:
-        rivals["ids_alone"] = ids_alone(train_ids[labelled], train_targets[labelled], ids, targets, classes)
-    rivals["majority" if classes else "mean"] = constant(train_targets[labelled], classes, len(targets))
+        rivals["ids_alone"] = ids_alone(train.ids[labelled], train.targets[labelled], dev.ids, targets, classes)
+    rivals["majority" if classes else "mean"] = constant(train.targets[labelled], classes, len(targets))
     results = {}
     for name, rival in rivals.items():
         leads = (row_losses(rival, targets) - row_losses(outputs, targets)) * run.labels.spread**2
@@ -66,20 +67,16 @@ def _baselines(
     return results
 
 
-def dev_results(
-    run: Run, outputs: dict[str, np.ndarray], dev_rows: list[Any], train: pd.DataFrame, dev: pd.DataFrame
-) -> dict[str, Any]:
-    """Return the report's part on the dev set. Each view's `outputs` are in the order of `dev_rows`."""
-    targets, ids = np.array([row["labels"] for row in dev_rows]), np.array([row["attribute_ids"] for row in dev_rows])
-    train_ids, train_targets = run.ids(train), run.labels.encode(train, run.columns.label)
+def dev_results(run: Run, outputs: dict[str, np.ndarray], train: Encoded, dev: Encoded) -> dict[str, Any]:
+    """Return the report's part on the dev set, from each view's `outputs` for its rows."""
     return {
-        "dev": {view: score(out, targets, run.labels) for view, out in outputs.items()},
-        "baselines": _baselines(run, outputs["personal"], ids, targets, train_ids, train_targets),
-        "dev_unknown_ids": run.unknown_ids(ids),
+        "dev": {view: score(out, dev.targets, run.labels) for view, out in outputs.items()},
+        "baselines": _baselines(run, outputs["personal"], train, dev),
+        "dev_unknown_ids": run.unknown_ids(dev.ids),
         "classes": list(run.labels.names),
-        "confusion": confusion_matrix(outputs["personal"], targets).tolist() if run.labels.names else None,
-        "by_times_seen": _by_times_seen(run, outputs, ids, targets, train_ids),
+        "confusion": confusion_matrix(outputs["personal"], dev.targets).tolist() if run.labels.names else None,
+        "by_times_seen": _by_times_seen(run, outputs, train, dev),
         "empty_texts": {
-            name: int((table[run.columns.text] == "").sum()) for name, table in (("train", train), ("dev", dev))
+            name: int((part.table[run.columns.text] == "").sum()) for name, part in (("train", train), ("dev", dev))
         },
     }

@@ -13,6 +13,7 @@ import pandas as pd
 from safetensors import SafetensorError
 
 from m2a.runs.folder import as_json, is_writer, write_json
+from m2a.runs.settings import LATER_COLUMNS, LATER_SETTINGS
 from m2a.training.trainer_state import has_progress, is_whole, last_whole_checkpoint
 
 _STARTED = "started.json"
@@ -31,8 +32,9 @@ def can_resume(checkpoints: Path, started: dict[str, Any]) -> bool:
     path, last = checkpoints / _STARTED, last_whole_checkpoint(checkpoints)
     if not path.is_file() or last is None or not has_progress(last):
         return False
+    lacking = LATER_COLUMNS | LATER_SETTINGS | {"tokens": started["tokens"]}  # The first release kept no "tokens".
     try:
-        before = {"tokens": started["tokens"]} | json.loads(path.read_text())  # The first release kept no "tokens".
+        before = json.loads(as_json(lacking)) | json.loads(path.read_text())
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error}); --overwrite starts again") from None
     for name, value in json.loads(as_json(started)).items():

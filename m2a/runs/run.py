@@ -12,8 +12,8 @@ import torch
 
 from m2a import M2AModel
 from m2a.data.labels import Labels
-from m2a.data.respelling import warn_of_respelling
-from m2a.data.tables import cells
+from m2a.data.lists import Names
+from m2a.data.tables import cells, column_key
 from m2a.data.tokens import tokenize
 from m2a.data.writing import mark_deleted, read_whole, replacing_files, writing_to
 from m2a.runs.backbone import (
@@ -26,8 +26,9 @@ from m2a.runs.backbone import (
     refusing_another_backbone,
 )
 from m2a.runs.batches import by_length
-from m2a.runs.description import FORMAT_VERSION, RunDescription, tokenizer_checksums
+from m2a.runs.description import RunDescription, tokenizer_checksums
 from m2a.runs.folder import METRICS_FILE, PICTURE_FILE, RUN_FILE, TOKENIZER, is_writer, write_json
+from m2a.runs.ids import encode, members, names_in, warn_of_strangers, warn_of_undeclared_lists
 from m2a.runs.metrics import log_probabilities, score
 from m2a.runs.picture import draw_run
 from m2a.runs.settings import Columns, Machine, Settings
@@ -38,6 +39,7 @@ from m2a.wrapper.saving import set_labels
 logger = logging.getLogger(__name__)
 
 DIVERGED = "training diverged: the model's outputs are not finite; lower --lr or --table-lr"
+_REPORT_VERSION = 1
 _TOKENS_A_BATCH = 4096
 # transformers reads these wherever it finds them, so none of an earlier tokenizer may stay.
 _TOKENIZER_FILES = (
@@ -56,7 +58,11 @@ def retire_run(draft: Path, folder: Path) -> None:
 def _check_agreement(folder: Path, saved: RunDescription, stored: checkpoint.Description) -> None:
     """Refuse a `run.json` that would give the model's ids to other columns, or has another number of classes."""
     columns, classes = list(saved.columns.attributes), len(saved.labels.names) or 1
-    if (columns and columns != list(stored.config.attributes)) or (stored.labels and len(stored.labels) != classes):
+    if (
+        (columns and columns != list(stored.config.attributes))
+        or set(saved.columns.multi_valued) != set(stored.config.multi_valued)
+        or (stored.labels and len(stored.labels) != classes)
+    ):
         raise ValueError(
             f"{folder / RUN_FILE} has other attributes or classes than {checkpoint.CONFIG_NAME}, "
             "so one of them is damaged or from another run"
@@ -143,7 +149,7 @@ class Run:
             self.tokenizer.save_pretrained(draft / TOKENIZER)
             self.model.save_pretrained(draft, is_main_process=True)
             RunDescription(self.columns, self.labels, self.settings, tokenizer_checksums(draft)).write(draft)
-            write_json(draft / METRICS_FILE, {"format_version": FORMAT_VERSION} | report)
+            write_json(draft / METRICS_FILE, {"format_version": _REPORT_VERSION} | report)
             if "history" in report:
                 draw_run(report, draft / PICTURE_FILE)
             retire_run(draft, folder)
@@ -160,17 +166,24 @@ class Run:
                     raise ValueError(DIVERGED)
                 raise ValueError(f"{source} is damaged: {name} is not finite")
 
-    def ids(self, table: pd.DataFrame) -> np.ndarray:
-        """Return [rows, attributes], with −1 for an empty cell or an id that the model does not have."""
+    def names(self, table: pd.DataFrame, hide: tuple[str, ...] = ()) -> dict[str, list[Names]]:
+        """Return each row's ids by attribute. The columns of attributes in `hide` are not read."""
+        return {
+            name: [()] * len(table) if name in hide else names_in(table, self.columns, name)
+            for name in self.columns.attributes
+        }
+
+    def ids(self, table: pd.DataFrame, names: dict[str, list[Names]] | None = None) -> np.ndarray:
+        """Return the numbers of a table's ids, as `encode` does. `names` saves reading them again."""
         if not self.columns.attributes:
             # A run of `m2a transfer` may have its one task as a fixed id.
             return np.zeros((len(table), len(self.model.m2a_config.attributes)), dtype=np.int64)
-        names = {name: [cell or None for cell in cells(table, name)] for name in self.columns.attributes}
-        return self.model.encode_ids(**names).numpy(force=True)
+        return encode(self.model, names or self.names(table))
 
     def unknown_ids(self, ids: np.ndarray) -> dict[str, int]:
         """Return for each attribute how many rows have no known id."""
-        return dict(zip(self.columns.attributes, (ids < 0).sum(0).tolist(), strict=False))
+        counts = (int((own.numbers < 0).sum()) for own in members(ids))
+        return dict(zip(self.columns.attributes, counts, strict=False))
 
     def rows(self, table: pd.DataFrame, ids: np.ndarray, targets: np.ndarray | None = None) -> list[dict[str, Any]]:
         """Return a table's rows as `M2ACollator` takes them."""
@@ -205,12 +218,11 @@ class Run:
         self, table: pd.DataFrame, *, hide: tuple[str, ...] = (), progress: bool = False
     ) -> tuple[np.ndarray, dict[str, int]]:
         """Return a table's `outputs` and its `unknown_ids`. The columns of attributes in `hide` are not read."""
-        blank = dict.fromkeys(hide, "")
-        kept = {name: cells(table, name) for name in self.columns.attributes if name not in hide}
-        ids = self.ids(pd.DataFrame(kept | blank, index=table.index))
-        for name, column in zip(self.columns.attributes, ids.T, strict=False):
-            if name in kept and not isinstance(known := self.model.m2a_config.attributes[name], int):
-                warn_of_respelling(name, (kept[name][row] for row in np.flatnonzero(column < 0)), known)
+        names = self.names(table, hide)
+        warn_of_undeclared_lists(table, self.columns, hide)
+        for attribute, own in names.items():
+            warn_of_strangers(self.model, attribute, own)
+        ids = self.ids(table, names)
         unknown = {name: count for name, count in self.unknown_ids(ids).items() if name not in hide}
         return self.outputs(self.rows(table, ids), progress=progress), unknown
 
@@ -225,10 +237,18 @@ class Run:
             raise ValueError(f"column {self.columns.label!r} is empty, so there is nothing to score")
         result |= {"unlabelled_rows": len(table) - result["rows"], "unknown_ids": unknown}
         if by is not None:
-            names = np.array(cells(table, by), dtype=object)
-            groups = sorted(pd.Series(names).groupby(names).indices.items())
+            groups = self._groups(table, by)
             result["by"] = {name: score(outputs[rows], targets[rows], self.labels) for name, rows in groups}
         return result
+
+    def _groups(self, table: pd.DataFrame, by: str) -> list[tuple[str, list[int]]]:
+        """Return each value of a column with its rows. A row with several ids is in the group of each."""
+        by = next((name for name in self.columns.multi_valued if column_key(name) == column_key(by)), by)
+        groups: dict[str, list[int]] = {}
+        for row, names in enumerate(names_in(table, self.columns, by)):
+            for name in names or ("",):
+                groups.setdefault(name, []).append(row)
+        return sorted(groups.items())
 
     def prediction_columns(self, outputs: np.ndarray) -> dict[str, Any]:
         """Return `prediction` and, for a classifier, `p_<label>` for each class."""

@@ -1,12 +1,14 @@
 """The settings of `m2a train`, and its presets. The command line reads them, so PyTorch is not imported here."""
 
 import math
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
+from m2a.data.headers import column_key
 from m2a.training.declaring import check_choices, setting
 from m2a.training.recipe import M2ARecipe
-from m2a.wrapper.config import STORAGES, M2AConfig
+from m2a.wrapper.config import FINE_KINDS, STORAGES, M2AConfig
 from m2a.wrapper.rates import QUICK_TABLE_LR
 from m2a_kernels.backends import CHOICES
 
@@ -17,12 +19,31 @@ _MODEL, _TRAINING, _ABLATIONS = "model", "training", "the paper's ablations"
 
 @dataclass(frozen=True)
 class Columns:
-    """The names of the columns that a run reads."""
+    """The names of the columns that a run reads.
+
+    Args:
+        multi_valued: Those of `attributes` whose cells are lists of ids.
+        list_separator: What parts the ids in such a cell, unless it is written as a list.
+    """
 
     text: str = "text"
     label: str = "label"
     attributes: tuple[str, ...] = ()
     text_pair: str | None = None
+    multi_valued: tuple[str, ...] = ()
+    list_separator: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in self.multi_valued:
+            if name not in self.attributes:
+                raise ValueError(f"the multi-valued column {name!r} is none of the attributes {list(self.attributes)}")
+        if self.list_separator is not None:
+            if not self.multi_valued:
+                raise ValueError(
+                    "--list-separator splits the columns that m2a train got as --multi-valued; there is none"
+                )
+            if not (isinstance(self.list_separator, str) and self.list_separator):
+                raise ValueError(f"--list-separator is {self.list_separator!r}; expected some text, such as '|'")
 
     @property
     def texts(self) -> tuple[str, ...]:
@@ -83,6 +104,13 @@ class Settings:
     kron_side: int | None = setting(
         None, _MODEL, "an id's adapter has at most the square of this as its rank; unset is the paper's shapes"
     )
+    fine_kind: str = setting(
+        _CONFIG.fine_kind,
+        _MODEL,
+        "an id's adapter: a Kronecker product, or a whole LoRA, which implies --storage table",
+        choices=FINE_KINDS,
+    )
+    fine_rank: int = setting(_CONFIG.fine_rank, _MODEL, "rank of that LoRA")
     coarse: str = setting("lora", _ABLATIONS, "the adapter that all ids share", choices=("lora", "kron", "none"))
     fine: bool = setting(True, _ABLATIONS, "the per-id adapters")
     without_attribute: tuple[str, ...] = setting(
@@ -100,7 +128,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        sizes = ("rank", "id_dim", *(["kron_side"] if self.kron_side is not None else []))
+        sizes = ("rank", "id_dim", "fine_rank", *(["kron_side"] if self.kron_side is not None else []))
         for name in ("epochs", "batch_size", "accumulate", "max_length", "lr", "evals_per_epoch", *sizes):
             if not 0 < getattr(self, name) < math.inf:
                 raise ValueError(f"--{name.replace('_', '-')} is {getattr(self, name)}; expected more than 0")
@@ -109,12 +137,20 @@ class Settings:
                 raise ValueError(f"--{name.replace('_', '-')} is {getattr(self, name)}; expected 0 to below {limit}")
         if self.task == "regression" and self.best_by == "accuracy":
             raise ValueError("regression has no accuracy: use --best-by loss")
+        if self.fine_kind == "lora" and self.storage != "table":
+            raise ValueError("--fine-kind lora needs --storage table: a small embedding cannot hold a whole LoRA")
 
     def changed(self, **changes: Any) -> "Settings":
         """Return these settings with `changes`, which may name fields of the recipe too."""
         in_recipe = {field.name: changes.pop(field.name) for field in fields(M2ARecipe) if field.name in changes}
         if "without_attribute" in changes:
             changes["without_attribute"] = tuple(changes["without_attribute"])
+        if (self.fine_kind, changes.get("fine_kind")) == (
+            "kron",
+            "lora",
+        ):  # A preset's storage and rate do not suit it.
+            changes.setdefault("storage", "table")
+            in_recipe.setdefault("table_lr", None)
         return replace(self, recipe=replace(self.recipe, **in_recipe), **changes)
 
     def flat(self) -> dict[str, Any]:
@@ -123,6 +159,32 @@ class Settings:
         recipe = values.pop("recipe")
         return values | recipe
 
+
+def refuse_idle(settings: Settings, given: Collection[str]) -> None:
+    """Refuse a setting that the user gave, and that the others leave without effect."""
+    if "fine_rank" in given and settings.fine_kind != "lora":
+        raise ValueError("--fine-rank is the rank of an id's LoRA, so it needs --fine-kind lora; or use --kron-side")
+    if "kron_side" in given and settings.kron_side and "kron" not in (settings.fine_kind, settings.coarse):
+        raise ValueError("--kron-side shapes a Kronecker product, and --fine-kind lora has none; use --fine-rank")
+
+
+def check_lists(columns: Columns, settings: Settings) -> None:
+    if columns.multi_valued and settings.fine_kind == "lora":
+        raise ValueError(
+            "--multi-valued averages the rows of a list's ids, and the average of LoRAs' rows is not that of the "
+            "LoRAs; leave out --fine-kind lora"
+        )
+    by = column_key(settings.split_by or "row")
+    if by != "row" and by in map(column_key, columns.multi_valued):
+        raise ValueError(
+            f"--split-by {settings.split_by} cannot hold out whole ids, since a row has several and ties them to each "
+            "other; name another column, or give --dev"
+        )
+
+
+# What format 1 of `run.json` and its `started.json` lack, with the values that their runs have.
+LATER_COLUMNS = {"multi_valued": (), "list_separator": None}
+LATER_SETTINGS = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8}
 
 # The values of `--preset`.
 PRESETS = {

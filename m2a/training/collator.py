@@ -10,6 +10,7 @@ from torch import Tensor
 
 from m2a.data.tokens import tokenize
 from m2a.training.objective import IGNORE, task_of
+from m2a.wrapper.config import as_list
 
 if TYPE_CHECKING:
     from m2a import M2AModel
@@ -24,12 +25,19 @@ def _pad(sequences: Sequence[Any], value: int) -> Tensor:
     return torch.from_numpy(padded)
 
 
+def _pad_lists(rows: Sequence[Any]) -> Tensor:
+    """Return [rows, attributes, slots], from rows that have a number or a list of numbers for each attribute."""
+    lists = [[as_list(own) for own in as_list(row)] for row in rows]
+    slots = max(1, *(len(own) for row in lists for own in row))
+    return torch.tensor([[own + [-1] * (slots - len(own)) for own in row] for row in lists])
+
+
 class M2ACollator:
     """Pads rows on the right, and adds `attribute_ids`.
 
     A row has
     - `input_ids` (with `token_type_ids`, if any), or `text` (with `text_pair`, if any);
-    - a column for each of the model's attributes, or `attribute_ids`;
+    - a column for each of the model's attributes, or `attribute_ids`. A multi-valued one may have a list;
     - `labels` or `label`: a class index or a number, None if unlabelled. A language model needs none.
 
     Args:
@@ -49,7 +57,8 @@ class M2ACollator:
 
     def _ids(self, rows: Sequence[Row]) -> Tensor:
         if "attribute_ids" in rows[0]:
-            return torch.as_tensor(np.array([row["attribute_ids"] for row in rows]))
+            given = [row["attribute_ids"] for row in rows]
+            return _pad_lists(given) if self._model.m2a_config.multi_valued else torch.as_tensor(np.array(given))
         attributes = list(self._model.m2a_config.attributes)
         if missing := [name for name in attributes if name not in rows[0]]:
             raise ValueError(
@@ -61,6 +70,9 @@ class M2ACollator:
     def _labels(self, values: list[Any]) -> Tensor:
         if self._task == "lm":
             return _pad(values, IGNORE)
+        for value in values:
+            if isinstance(value, list | tuple | set) or math.prod(getattr(value, "shape", ())) != 1:
+                raise ValueError(f"the label {value!r:.80} is a list, and a row takes one label")
         if self._task == "regression":
             return torch.tensor([math.nan if value is None else float(value) for value in values])
         classes: Any = self._model.config.num_labels

@@ -40,7 +40,7 @@ class M2ARecipe:
         None,
         _ROWS,
         f"their learning rate; unset is {TABLE_LR['projected']}, {TABLE_LR['table']} with --storage table, "
-        "and --lr with --no-row-wise",
+        "and --lr with --no-row-wise or --fine-kind lora",
     )
     bias_lr: float | None = setting(None, _ROWS, f"the same for the per-id biases; unset is {BIAS_LR} or --lr")
     shrinkage: float = setting(0.0, _ROWS, "weight decay of an id's row, divided by its number of training rows")

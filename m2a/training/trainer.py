@@ -253,12 +253,11 @@ class M2ATrainer(Trainer):
         rows: Any = self.train_dataset
         size = len(rows)
         parts = ([rows[i] for i in range(start, min(start + 4096, size))] for start in range(0, size, 4096))
-        ids = torch.cat([self.data_collator._ids(part) for part in parts])
-        counts = self._m2a.m2a_config.counts
-        return {
-            name: column[column >= 0].bincount(minlength=counts[name]).clamp(min=1)
-            for name, column in zip(self._attributes, ids.T, strict=True)
-        }
+        counts = {name: torch.zeros(count, dtype=torch.int64) for name, count in self._m2a.m2a_config.counts.items()}
+        for ids in map(self.data_collator._ids, parts):  # With lists, parts differ in their number of slots.
+            for total, column in zip(counts.values(), ids.unbind(1), strict=True):
+                total += column[column >= 0].bincount(minlength=len(total))
+        return {name: total.clamp(min=1) for name, total in counts.items()}
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         rows = self.train_dataset if train_dataset is None else train_dataset

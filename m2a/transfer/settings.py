@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
-from m2a.runs.settings import TRANSFER, Machine, Settings
+from m2a.runs.settings import TRANSFER, Machine, Settings, refuse_idle
 from m2a.training.declaring import check_choices, setting
 
 REPORT_FILE = "transfer.json"
@@ -17,7 +17,7 @@ SHARED = "shared"
 TRAINING = (
     *("model", "max_length", "rank", "coarse_scale", "fine_scale", "dropout", "backbone_dropout", "train_backbone"),
     *("epochs", "seed", "batch_size", "accumulate", "lr", "table_lr", "weight_decay", "schedule", "warmup", "clip"),
-    *("evals_per_epoch", "patience", "best_by"),
+    *("evals_per_epoch", "patience", "best_by", "kron_side", "fine_kind", "fine_rank"),
 )
 
 
@@ -71,4 +71,8 @@ def split_options(options: dict[str, Any]) -> tuple[Method, Settings, Machine]:
     method, training, machine = ({name: options[name] for name in names if name in options} for names in kinds)
     if (weights := method.get("entropy_weight")) is not None:
         method["entropy_weight"] = (weights,) if isinstance(weights, Real) else tuple(dict.fromkeys(weights))
-    return Method(**method), TRANSFER.changed(**training), Machine(**machine)
+    settings = TRANSFER.changed(**training)
+    refuse_idle(settings, training)
+    if (settings.kron_side or settings.fine_kind == "lora") and not method.get("task_attribute"):
+        raise ValueError("--kron-side and --fine-kind shape a task's own adapter, so they need --task-attribute")
+    return Method(**method), settings, Machine(**machine)

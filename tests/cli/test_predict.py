@@ -90,11 +90,11 @@ def test_a_run_and_its_backbone_can_move(run, backbone, predict, tmp_path):
 def test_errors(run, data, predict, tmp_path, capsys):
     predict(reviews(5))
     future = shutil.copytree(run, tmp_path / "future")
-    (future / "run.json").write_text('{"format_version": 2}')
+    (future / "run.json").write_text('{"format_version": 3}')
     reviews(5).assign(stars=9).to_csv(tmp_path / "nine.csv", index=False)
     for arguments, message in [
         (["evaluate", tmp_path, data / "test.csv"], "not a run folder"),
-        (["evaluate", future, data / "test.csv"], "has format 2"),
+        (["evaluate", future, data / "test.csv"], "has format 3"),
         (["evaluate", run, tmp_path / "nine.csv"], "line 2: the label '9'"),
         (["evaluate", run, data / "test.csv", "--hide", "film"], "the run's attributes are"),
         (["predict", run, tmp_path / "in.csv", "--out", tmp_path / "in.csv"], "is the input"),

@@ -38,7 +38,7 @@ def test_a_split_by_text_warns_of_unknown_ids_and_one_by_row_shows_that_the_ids_
     flags = "--label vote --attribute statement --attribute voter"
     report, output, notes = train(votes(), flags)
     assert report["dev_unknown_ids"] == {"statement": 60, "voter": 0}
-    assert "60 of 60 dev rows" in notes and "--split-by row" in notes and "--split-by row" in output
+    assert "60 of 60 dev rows" in notes and "--split-by row" in notes and "60 of 60 rows have an unknown" in output
 
     report, output, notes = train(votes(), flags + " --split-by row")
     assert report["dev_unknown_ids"] == {"statement": 0, "voter": 0} and "--split-by" not in notes + output
@@ -85,7 +85,7 @@ def test_any_column_can_be_held_out_whole_without_a_warning_about_itself(caplog)
 def test_the_summary_says_whether_the_model_wins(run, change, sentence):
     report = json.loads((run / "metrics.json").read_text())
     report["baselines"]["ids_alone"] |= change
-    summary = training_summary(report, split_by_text=True)
+    summary = training_summary(report)
     assert sentence in summary and ("beats the ids alone" in summary) == (not change)
 
 

@@ -38,3 +38,13 @@ def test_past_the_limit_the_dev_sets_ids_keep_their_biases(monkeypatch):
     ids = np.repeat(np.arange(6), [50, 50, 50, 50, 10, 10])[:, None]
     outputs = ids_alone(ids, ids[:, 0] % 2, np.array([[4], [5]]), np.array([0, 1]), 2)
     assert np.exp(outputs).diagonal().min() > 0.9
+
+
+def test_a_list_gets_the_mean_of_its_ids_biases():
+    rng = np.random.default_rng(0)
+    biases, ids = rng.normal(size=6), np.empty(600, dtype=object)
+    for row in range(600):
+        ids[row] = np.append(rng.permutation(6)[: rng.integers(1, 4)], [-1] * (row % 2)).astype(int)[None]
+    targets = np.array([biases[own[own >= 0]].mean() for own in ids])
+    outputs = ids_alone(ids[100:], targets[100:], ids[:100], targets[:100], 0)
+    np.testing.assert_allclose(outputs[:, 0], targets[:100], atol=0.01)
