@@ -30,6 +30,8 @@ def contents(folder):
     del run["settings"]["model"]
     assert run["settings"].pop("split_by", None) is None
     run.pop("tokenizer", None)
+    for name, default in {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "multi_valued": []}.items():
+        assert config["config"].pop(name, default) == default
     return run, len(config["labels"]), config["config"], load_file(folder / config["weights"])
 
 
