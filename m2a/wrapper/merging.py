@@ -10,8 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from m2a.wrapper import weights
 from m2a.wrapper.compat import offload_hook
+from m2a.wrapper.config import M2AConfig
 from m2a.wrapper.layers import AdaptedLayer
 from m2a.wrapper.origin import MERGED
+from m2a.wrapper.targets import find_head
 from m2a.wrapper.views import View
 from m2a.wrapper.weights import Slot
 from m2a.wrapper.wrapping import is_quantised, unwrap
@@ -55,6 +57,7 @@ def _adapted(backbone: nn.Module) -> list[Any]:
 
 
 def _output_layer(backbone: nn.Module, head: list[str], labels: int) -> nn.Linear:
+    head = head or find_head(backbone, M2AConfig())  # A head that is frozen can hold the bias too.
     layers = [each for name in head for each in backbone.get_submodule(name).modules()]
     outputs = [layer for layer in layers if isinstance(layer, nn.Linear) and layer.out_features == labels]
     if len(outputs) != 1 or outputs[0].bias is None:

@@ -88,7 +88,7 @@ def test_each_user_gets_the_gradient_and_ends_with_the_adapter_that_peft_gives_i
 
 @pytest.mark.parametrize(("family", "task"), [("bert", "classification"), ("gpt2", "clm")])
 def test_merged_weights_give_each_samples_output(family, task):
-    model = lora(family, task, logit_bias=task == "classification", dropout=0.5)
+    model = lora(family, task, logit_bias=task == "classification", dropout=0.5, head_modules=[])
     logits = model(tokens(), attribute_ids=IDS).logits
     for row in range(len(IDS)):
         assert_same(model.merge(IDS[row])(tokens()).logits[row], logits[row], 1e-4)
@@ -148,7 +148,9 @@ def test_shrinkage_pulls_a_row_towards_its_start(shrinkage, kept):
     assert_same(table.weight[1], kept * before[1] + (1 - kept) * start)
 
 
-@pytest.mark.parametrize("way", ["checkpointed", "reentrant", "packed", "compiled"])
+@pytest.mark.parametrize(
+    "way", ["checkpointed", "reentrant", "packed", pytest.param("compiled", marks=pytest.mark.exhaustive)]
+)
 def test_other_ways_to_run_give_the_same_gradients(way):
     def run(way):
         model = lora("llama", "clm", fine_targets=["v_proj"], coarse_targets=[]).train()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.tiny_models import tiny_model, tokens
 from support.wrapped_models import LABELS, assert_same, gradients, wrapped
+from transformers import Trainer, TrainingArguments
 
 import m2a
 from m2a.wrapper.ids import as_keys
@@ -111,14 +112,12 @@ def test_merging_saving_and_use_ids(tmp_path):
         model.merge({"genre": ["drama", "war"]})
 
 
-def test_packed_compiled_and_with_beams():
+def test_packed_and_with_beams():
     model = several("llama", "clm", fine_targets=["v_proj"], coarse_targets=[])
     ids = model.encode_ids(**NAMES)
     logits = model(tokens(), attribute_ids=ids).logits
     packed = {"input_ids": tokens().view(1, -1), "position_ids": torch.arange(7).repeat(4)[None]}
     assert_same(model(**packed, attribute_ids=ids).logits.view_as(logits), logits)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    assert_same(compiled(tokens(), attribute_ids=ids.flip(2), use_cache=False).logits, logits)
     with model.use_ids(ids):
         assert_same(model.backbone(tokens()).logits, logits)
 
@@ -126,6 +125,35 @@ def test_packed_compiled_and_with_beams():
     together = model.generate(tokens(), attribute_ids=ids, **settings)
     for row in (0, 3):
         assert torch.equal(together[row], model.merge(ids[row]).generate(tokens()[row, None], **settings)[0])
+
+
+@pytest.mark.exhaustive
+def test_a_compiled_model_trains_on_lists_of_any_length():
+    model = several("llama", "clm", fine_targets=["layers.0.self_attn.v_proj"], coarse_targets=[]).train()
+    optimizer, compiled = m2a.create_optimizer(model), torch.compile(model, fullgraph=True, backend="aot_eager")
+    ids, results = model.encode_ids(**NAMES), []
+    for given in (ids.flip(2), ids[:, :, :2].contiguous()):
+        for runner in (compiled, model):
+            optimizer.zero_grad()
+            runner(tokens(), attribute_ids=given, labels=tokens()).loss.backward()
+            results.append(gradients(model))
+        assert_same(*results[-2:], 1e-4)
+
+
+def test_the_stock_trainer_takes_lists(tmp_path):
+    model, rows = several(), [{"row": row} for row in range(4)]
+
+    def collate(batch):
+        own = [each["row"] for each in batch]
+        names = {name: [values[row] for row in own] for name, values in NAMES.items()}
+        return {"input_ids": tokens()[own], "labels": LABELS[own], "attribute_ids": model.encode_ids(**names)}
+
+    options = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "remove_unused_columns": False}
+    args = TrainingArguments(tmp_path, use_cpu=True, report_to=[], disable_tqdm=True, save_strategy="no", **options)
+    before, trainer = model.tables.fine[0].weight.clone(), Trainer(model, args, collate, rows)
+    trainer.train()
+    assert (model.tables.fine[0].weight != before).any(1).all()
+    assert_same(torch.tensor(trainer.predict(rows).predictions), model(tokens(), attribute_ids=NAMES).logits)
 
 
 def test_a_cache_belongs_to_a_set_of_ids():
