@@ -162,8 +162,9 @@ __global__ void __launch_bounds__(kThreads, 3) expand(const __grid_constant__ Ex
     plan.term[index].add(batch, chosen[index], span);
     __syncthreads();
   }
-  store_four(destination.data, batch.dtype, int64_t{span.token} * destination.width + (first + place), span.count - place,
-             totals + place);
+  // Worked out afresh: kept in registers across the terms, the address would spill.
+  const int64_t again = int64_t{span.token} * destination.width + (first + place);
+  store_four(destination.data, batch.dtype, again, span.count - place, totals + place);
 }
 
 // Moves into the plan those of the sum's Kronecker terms whose results have the same shape as the first's. Other

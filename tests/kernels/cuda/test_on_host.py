@@ -11,7 +11,7 @@ from m2a_kernels import Kron, LoRA, m2a_adapters
 from m2a_kernels.backends import cuda
 from m2a_kernels.call import ProjectionShape, batch_of
 from m2a_kernels.checks.accuracy import check_case
-from m2a_kernels.checks.cases import CASES, Case, Output, thin
+from m2a_kernels.checks.cases import CASES, WIDE_CASES, Case, Output, thin
 from m2a_kernels.checks.conformance import CHECKS, WIDE_CHECKS, Target
 from m2a_kernels.checks.problem import make_problem, project, solve
 
@@ -26,7 +26,12 @@ def test_conforms(host, target, check):
     assert host.assertion.value is None
 
 
-@pytest.mark.parametrize("check", WIDE_CHECKS)
+def wide_check(name):
+    """The kernels work token by token, so long segments are slow in the stand-in. `auto` sends none here."""
+    return pytest.param(name, marks=[pytest.mark.exhaustive] * (max(WIDE_CASES[name].lengths) > 64))
+
+
+@pytest.mark.parametrize("check", [wide_check(name) for name in WIDE_CHECKS])
 def test_conforms_at_real_widths(host, check):
     WIDE_CHECKS[check](FP32)
     assert host.launches.value > 0

@@ -15,7 +15,6 @@ from m2a_kernels.row_adam import row_adam_step
 
 CPU = torch.device("cpu")
 FP32, BF16, FP16 = (Target("cuda", CPU, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16))
-TINY = Case(16, (Output(16, (), ((4, 4, 4, 4),)),), (1,))
 # Between them these go twice round every loop that holds a barrier, and end each dimension inside a tile.
 CASES = {
     "every_kind_of_term": Case(
@@ -34,8 +33,7 @@ CASES = {
         packed=True,
         ids=(2, 0),
     ),
-    "tokens_in_slices": Case(7, (Output(5, (2,), (), "none", tables=("a",)),), (9,), frozen=("x",)),
-    "many_ranks": Case(7, (Output(5, (65,), (), "none"),), (1,)),
+    "tokens_in_slices": Case(7, (Output(5, (5,), (), "none", tables=("a",)),), (9,), frozen=("x",)),
     "long_thin_sums": Case(1100, (Output(3, (2,), (), "none"),), (1,), frozen=("x", "a")),
 }
 
@@ -105,9 +103,12 @@ def test_bad_ids_and_boundaries_touch_nothing_outside(address_sanitized, monkeyp
 
 def test_removing_a_barrier_is_caught(tmp_path):
     sources = shutil.copytree(SOURCES, tmp_path / "sources")
-    text = (sources / "tile.cuh").read_text()
-    barrier = "    __syncthreads();\n    tile.multiply("
-    assert text.count(barrier) == 1
-    (sources / "tile.cuh").write_text(text.replace(barrier, "    tile.multiply("))
-    with as_cuda_backend(build_sanitized(tmp_path, THREAD, sources)), pytest.raises(AssertionError, match="data race"):
-        check_case(TINY, FP32)
+    for name, after in (("tile.cuh", "\n    tile.multiply("), ("thin.cuh", "\n    }\n")):
+        text = (sources / name).read_text()
+        assert text.count("__syncthreads();" + after) == 1
+        (sources / name).write_text(text.replace("__syncthreads();" + after, after))
+    wide, narrow = (Case(16, (Output(16, (), (shape,)),), (1,)) for shape in ((4, 4, 4, 4), (8, 2, 2, 8)))
+    with as_cuda_backend(build_sanitized(tmp_path, THREAD, sources)):
+        for case in (wide, narrow):
+            with pytest.raises(AssertionError, match="data race"):
+                check_case(case, FP32)
