@@ -6,7 +6,7 @@ LoRA, with s = scale·gate, x̃ = dropout(x), h = s·x̃ Aᵀ (saved) and g = s�
 
     dB = dyᵀ h        dA = gᵀ x̃        dx += dropout(g A)
 
-Kronecker, with a token read as a p×q matrix X, Y = s·Cᵀ X D, T = Cᵀ X (recomputed) and U = s·dY Dᵀ:
+Kronecker, with a token read as a p×q matrix X, Y = s·Cᵀ X D, T = Cᵀ X (saved if narrow) and U = s·dY Dᵀ:
 
     dX += C U        dC = Σ X Uᵀ        dD[id] = s·Σ Tᵀ dY over the tokens of that id
 

@@ -29,6 +29,13 @@ WRONG = [
     ({"lora": [LoRA(A, B, dropout=1.0)]}, r"lora\[0\].dropout is 1.0"),
     ({"lora": [LoRA(A, B, gate=torch.ones(3))]}, r"lora\[0\].gate has shape \[3\]; expected \[2\]"),
     ({"lora": [LoRA(A, B, gate=torch.ones(2, requires_grad=True))]}, r"lora\[0\].gate requires a gradient"),
+    ({"lora": [LoRA(A.expand(7, 5, 6), B)]}, r"which is a table's, but lora\[0\].ids is None"),
+    ({"lora": [LoRA(A, B, ids=IDS)]}, "a and b are both shared"),
+    ({"lora": [LoRA(A.expand(7, 5, 6), B.expand(8, 4, 5), ids=IDS)]}, r"a has 7 rows and lora\[0\].b has 8"),
+    ({"lora": [LoRA(A, B.expand(0, 4, 5), ids=IDS)]}, r"b has shape \[0, 4, 5\]; expected at least one row"),
+    ({"lora": [LoRA(A, B.T.expand(7, 5, 4), ids=IDS)]}, r"expected \[rows, 4, 5\]"),
+    ({"lora": [LoRA(A, B.expand(7, 4, 5), ids=IDS[:1])]}, r"lora\[0\].ids has shape \[1\]"),
+    ({"lora": [LoRA(A, B.expand(6, 4, 5), ids=IDS)]}, r"lora\[0\].ids has the id 6 at position 1.* 6 rows"),
     ({"kron": [Kron(C.T, D, IDS)]}, "p·q = 4 to m·n = 6 features; expected 6 to 4"),
     ({"kron": [Kron(C, D[0], IDS)]}, r"kron\[0\].d has shape \[2, 2\]"),
     ({"kron": [Kron(C, D[:0], IDS)]}, "at least one row"),
@@ -52,6 +59,12 @@ WRONG = [
 def test_wrong_argument(backend, change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         m2a_linear(**{"x": X, "weight": W, "backend": backend, **change})
+
+
+def test_tables_of_unequal_lengths_are_refused_after_a_valid_call_too():
+    m2a_linear(X, W, lora=[LoRA(A.repeat(7, 1, 1), B.repeat(7, 1, 1), ids=IDS)], backend="cpu")
+    with pytest.raises(ValueError, match="expected the same"):
+        m2a_linear(X, W, lora=[LoRA(A.repeat(7, 1, 1), B.repeat(2, 1, 1), ids=IDS)], backend="cpu")
 
 
 @pytest.mark.parametrize(

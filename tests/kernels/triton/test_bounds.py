@@ -29,12 +29,14 @@ def both_passes(ids, cu_seqlens, schedule):
         fences.append(torch.full((3, *values.shape), torch.nan, dtype=values.dtype))
         return fences[-1][1].copy_(values)
 
-    shapes = [(6, 8), (2, 8), (8, 2), (4, 2), (3, 2, 4)]
-    x, a, b, c, d = trained = [fenced(draw(*shape)) for shape in shapes]
+    shapes = [(6, 8), (2, 8), (8, 2), (3, 1, 8), (3, 8, 1), (2, 4), (3, 4, 2), (4, 2), (3, 2, 4)]
+    x, a, b, own_a, own_b, c, d, narrow_c, narrow_d = trained = [fenced(draw(*shape)) for shape in shapes]
     grads = [fenced(draw(*shape)) for shape in shapes]
-    weight, y, dy, hidden = (fenced(draw(*shape)) for shape in [(8, 8), (6, 8), (6, 8), (6, 2)])
-    lora, kron = LoRA(a, b, gate=fenced(torch.ones(len(ids)))), Kron(c, d, torch.tensor(ids, dtype=torch.int64))
-    call = Call(x, [Projection(weight, None, [lora], [kron])], torch.tensor(cu_seqlens, dtype=torch.int32))
+    weight, y, dy, hidden = (fenced(draw(*shape)) for shape in [(8, 8), (6, 8), (6, 8), (6, 7)])
+    ids = torch.tensor(ids, dtype=torch.int64)
+    lora = [LoRA(a, b, gate=fenced(torch.ones(len(ids)))), LoRA(own_a, own_b, ids=ids)]
+    kron = [Kron(c, d, ids), Kron(narrow_c, narrow_d, ids)]
+    call = Call(x, [Projection(weight, None, lora, kron)], torch.tensor(cu_seqlens, dtype=torch.int32))
     tensors, _, scalars = flatten(call)
     wanted = [slot for slot, tensor in enumerate(tensors) if any(tensor is one for one in trained)]
     passes, batch = backend.Passes(Form(call, schedule, wanted)), batch_of(x, call.cu_seqlens, scalars)
@@ -44,7 +46,9 @@ def both_passes(ids, cu_seqlens, schedule):
     return y, *grads
 
 
-def test_bad_ids_and_boundaries_are_masked(schedule):
+def test_bad_ids_and_boundaries_are_masked(monkeypatch, schedule):
+    # Bad boundaries may leave a token in no sample, and its scratch memory unwritten.
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
     expected = both_passes([-1, 1, -1], [0, 2, 4, 6], schedule)
     for ids in ([3, 1, -2], [2**32 + 1, 1, -(2**40)]):
         assert all(map(torch.equal, both_passes(ids, [0, 2, 4, 6], schedule), expected))
@@ -54,7 +58,8 @@ def test_bad_ids_and_boundaries_are_masked(schedule):
         both_passes([], [0], schedule)
 
 
-def test_offsets_past_32_bits(monkeypatch, schedule):
+@pytest.mark.parametrize("side", [4, 8], ids=["narrow", "wide"])
+def test_offsets_past_32_bits(monkeypatch, schedule, side):
     """Run only each launch's first and last programs, so that only a few pages of these 4 GB tensors come to exist."""
     run, set_dim, set_index = (
         InterpretedFunction.run,
@@ -63,7 +68,7 @@ def test_offsets_past_32_bits(monkeypatch, schedule):
     )
 
     def at_the_ends(kernel, *arguments, grid, **options):
-        chosen = (0, 1, grid[0] - 2, grid[0] - 1)
+        chosen = (0, 1, 2, 3, grid[0] - 2, grid[0] - 1)
         with monkeypatch.context() as patch:
             patch.setattr(interpreter_builder, "set_grid_dim", lambda x, y, z: set_dim(grid[0], y, z))
             patch.setattr(interpreter_builder, "set_grid_idx", lambda x, y, z: set_index(chosen[x], y, z))
@@ -72,10 +77,10 @@ def test_offsets_past_32_bits(monkeypatch, schedule):
     monkeypatch.setattr(InterpretedFunction, "run", at_the_ends)
     monkeypatch.setattr("m2a_kernels.ranges.Guards.check", lambda *arguments: None)  # It would read every id.
     samples = 2**25 + 1
-    x, d = (torch.empty(samples, *shape, dtype=torch.float16) for shape in ([64], [4, 16]))
+    x, d = (torch.empty(samples, *shape, dtype=torch.float16) for shape in ([64], [side, 64 // side]))
     ids = torch.empty(samples, dtype=torch.int64)
-    x[-1], d[-1], ids[-2:] = draw(64), draw(4, 16), samples - 1
-    a, b, c, weight = draw(1, 64), draw(64, 1), draw(16, 4), draw(64, 64) * (schedule == "inside")
+    x[-1], d[-1], ids[-2:] = draw(64), draw(side, 64 // side), samples - 1
+    a, b, c, weight = draw(1, 64), draw(64, 1), draw(64 // side, side), draw(64, 64) * (schedule == "inside")
     projection = Projection(weight if schedule == "inside" else None, None, [LoRA(a, b)], [Kron(c, d, ids)])
     (y,) = m2a_projections(x, [projection], backend="triton", schedule=schedule)
     dense = (weight.double() + b.double() @ a.double()).T + torch.kron(c.double(), d[-1].double())

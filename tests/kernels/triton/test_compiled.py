@@ -25,6 +25,9 @@ COMPILED = {
     "long_packed": CASES["long_packed"],  # dropout, gates, empty segments, and sides that are no powers of two
     "bert": replace(RECIPES["bert"], lengths=(35,) * 3),
     "llama_dropout": replace(RECIPES["llama_dropout"], lengths=(34, 0, 3), ids=(2, 1, 0, -1)),  # 64-sided factors
+    "thin_long_packed": CASES["thin_long_packed"],
+    "bert_side_4": replace(RECIPES["bert_side_4"], lengths=(35,) * 3),
+    "bert_lora_each": replace(RECIPES["bert_lora_each"], lengths=(35,) * 3),
 }
 
 
@@ -53,6 +56,9 @@ def test_a_failure_in_the_worker_fails_the_test():
         (90, "bert", "beside"),
         (90, "bert", "inside"),
         (90, "llama_dropout", "beside"),
+        (80, "thin_long_packed", "beside"),
+        (90, "bert_side_4", "beside"),
+        (90, "bert_lora_each", "beside"),
     ],
 )
 @compiling()
@@ -66,9 +72,10 @@ def test_conformance(arch, name, schedule):
     for launch in gpu.launches:
         assert f".target sm_{arch}" in launch.kernel.ptx
         code[launch.kernel.name.removesuffix("_kernel")] += launch.kernel.ptx
-    main = "inside" if schedule == "inside" else "kron"
-    hopper = arch == 90 and (schedule == "inside" or name == "llama_dropout")
-    assert {main, "kron_grads"} <= set(code), list(code)
+    thin = name not in ("long_packed", "bert", "llama_dropout")
+    main = "inside" if schedule == "inside" else "expand" if thin else "kron"
+    hopper = arch == 90 and (main != "kron" or name == "llama_dropout")
+    assert main in code and ("kron_grads" in code) != thin, list(code)
     assert re.search(r"wgmma\.mma_async\S*bf16" if hopper else r"mma\.sync\S*bf16", code[main])
 
 

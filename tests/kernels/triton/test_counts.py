@@ -152,7 +152,7 @@ def test_the_recipes_kernels_meet_the_targets(name):
     steps, batch, case = counts.count(name), counts.BATCHES[name], counts.RECIPES[name]
     kernels = [step for step in steps if isinstance(step, Kernel)]
     # Each pass reads x, and touches each adapted y or dy; one writes dx. A lower figure has missed a launch.
-    width = 3 * case.d_in + 2 * sum(output.d_out for output in case.outputs if output.kron)
+    width = 3 * case.d_in + 2 * sum(output.d_out for output in case.outputs if output.ranks)
     assert sum(kernel.unique for kernel in kernels) >= 2 * batch.samples * batch.seq_len * width
     misses = counts.kernel_misses(steps)
     if name == "bert_rank_128":  # LoRA's products are then GEMMs, whose tiles must read their operands again.

@@ -17,6 +17,7 @@ from m2a_kernels.call import ProjectionShape
 from m2a_kernels.checks.accuracy import check_case, relative_error
 from m2a_kernels.checks.cases import Case, Output
 from m2a_kernels.checks.problem import Target, make_problem, solve
+from m2a_kernels.entry import forget_plans
 
 FP16, FP32 = torch.float16, torch.float32
 schedules = pytest.mark.parametrize("schedule", ["beside", "inside"])
@@ -24,6 +25,15 @@ schedules = pytest.mark.parametrize("schedule", ["beside", "inside"])
 
 def target(schedule="beside", dtype=FP16):
     return Target("triton", DEVICE, dtype, schedule)
+
+
+@pytest.fixture
+def wide(monkeypatch):
+    """The interpreter is quick only with short sides, which would make most of these terms narrow."""
+    monkeypatch.setattr("m2a_kernels.terms._NARROW", 0)
+    forget_plans()
+    yield
+    forget_plans()
 
 
 def named(name, launches):
@@ -40,7 +50,7 @@ BLOCK_CASES = {
 
 @schedules
 @pytest.mark.parametrize("name", BLOCK_CASES)
-def test_sizes_past_one_block(name, schedule):
+def test_sizes_past_one_block(name, schedule, wide):
     check_case(BLOCK_CASES[name], target(schedule))
 
 
@@ -69,7 +79,7 @@ STREAMS = {
 
 
 @pytest.mark.parametrize("name", STREAMS)
-def test_each_form_of_the_streaming_kernel(name):
+def test_each_form_of_the_streaming_kernel(name, wide):
     case, dtype, expected = STREAMS[name]
     with planned_launches() as launches:
         check_case(case, target(dtype=dtype))
@@ -82,7 +92,7 @@ def test_each_form_of_the_streaming_kernel(name):
 @pytest.mark.parametrize(
     "name", ["one_warp", "one_long_side", "sides_of_64", "p_past_one_product", "half_rows_join_the_grid"]
 )
-def test_nan_stays_in_its_sample_and_its_row(name):
+def test_nan_stays_in_its_sample_and_its_row(name, wide):
     """Padding to a block reaches into the next token, so the NaN is put between two samples."""
     case, dtype, _ = STREAMS[name]
     problem = make_problem(replace(case, lengths=(1, 1, 1), ids=(0, 1, 2), frozen=("c",)), target(dtype=dtype))
@@ -119,18 +129,32 @@ def lora_case(*ranks, dropout=0.0, gated=(), projections=1):
     [
         (lora_case(8, 5, gated=(1,)), [2], [2]),
         (lora_case(8, 5, gated=(0, 1)), [2], [2]),
-        (lora_case(40, 24, 3, gated=(2,)), [2, 1], [2, 1]),
+        (lora_case(104, 24, 3, gated=(2,)), [2, 1], [2, 1]),
+        (lora_case(8, 33, gated=(1,)), [1, 1], [1, 1]),
         (lora_case(8, 5, dropout=0.25), [1, 1], [2]),
         (lora_case(8, 5, projections=2), [4], [2, 2]),
     ],
-    ids=["joined", "all_gated", "too_many_ranks", "dropout", "two_projections"],
+    ids=["joined", "all_gated", "too_many_ranks", "large_and_gated", "dropout", "two_projections"],
 )
 def test_lora_terms_share_a_product_where_they_can(case, with_a, with_b):
     with planned_launches() as launches:
         check_case(case, target())
     for direction, expected in (("forward", with_a), ("backward", with_b)):
         (shrink,) = named("shrink", launches[direction])
-        assert [len(job.joined.terms) for job in shrink.plan.jobs] == expected
+        assert [len(joined.terms) for job in shrink.plan.jobs for joined in job.products] == expected
+
+
+def test_narrow_terms_join_the_first_product_and_tables_share_its_loads():
+    with planned_launches() as launches:
+        check_case(Case(48, (Output(48, (8, 5), ((12, 4, 4, 12),) * 2, tables=("", "b")),), (3, 3, 3)), target())
+    (forward,), (backward,) = (named("shrink", own)[0].plan.jobs for own in launches.values())
+    assert [len(joined.terms) for joined in forward.products] == [4]
+    assert [joined.table is not None for joined in backward.products] == [False, True, True, True]
+
+
+def test_a_sample_longer_than_a_span_of_tokens():
+    case = Case(16, (Output(16, (2,), ((8, 2, 2, 8),), tables=("ab",)),), (1030, 0, 3), packed=True, ids=(1, 0, 0))
+    check_case(case, target())
 
 
 def test_a_frozen_term_between_two_that_train():
@@ -143,7 +167,7 @@ def test_a_frozen_term_between_two_that_train():
     assert all(relative_error(results[0][name], value.double()) < 2e-6 for name, value in results[1].items())
 
 
-@pytest.mark.parametrize(("open_rank", "closed"), [(0, 1), (0, 2), (64, 1)], ids=["alone", "joined", "apart"])
+@pytest.mark.parametrize(("open_rank", "closed"), [(0, 1), (0, 2), (128, 1)], ids=["alone", "joined", "apart"])
 def test_a_closed_gate_skips_the_factors(open_rank, closed):
     """A term that is joined with an open one is multiplied by zeros instead, as it is in the reference."""
     x, dy = torch.ones(2, 2, 3, 8, dtype=FP16, device=DEVICE)
@@ -167,10 +191,15 @@ def test_a_token_14336_wide():
 
 
 @settings(max_examples=4)
-@given(st.tuples(*[st.integers(1, 19)] * 4), st.lists(st.integers(0, 20), min_size=1, max_size=3), st.booleans())
-def test_any_shape(shape, lengths, fused):
+@given(
+    st.tuples(*[st.integers(1, 19)] * 4),
+    st.lists(st.integers(0, 20), min_size=1, max_size=3),
+    st.booleans(),
+    st.sampled_from(["", "a", "b", "ab"]),
+)
+def test_any_shape(shape, lengths, fused, tables):
     p, q, m, n = shape
-    output = Output(m * n, (3,), (shape,), "transposed")
+    output = Output(m * n, (3,), (shape,), "transposed", tables=(tables,))
     # In float32 the rule's margin covers results of so few elements that PyTorch's error may happen to be 0.
     case = Case(p * q, (output,), (*lengths, 4), packed=True)
     check_case(case, target("inside" if fused else "beside", FP32))

@@ -17,12 +17,13 @@ from m2a_kernels.checks.offline import RECIPES, TARGETS, Report, check
 
 KERNELS = {f"{direction} {name}" for direction in ("forward", "backward") for name in ("shrink", "kron", "inside")}
 KERNELS |= {"forward prepare", "backward lora_grads", "backward kron_grads", "backward reduce"}
+WIDE = ("bert", "bert_rank_128", "llama", "llama_dropout")
 SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 # Every target, dtype and recipe, but not every combination: `offline --full` has those.
 BUILDS = [
     ("sm_80", "bfloat16", "bert"),
     ("sm_86", "float16", "llama_dropout"),
-    *(("sm_90", "bfloat16", recipe) for recipe in RECIPES),
+    *(("sm_90", "bfloat16", recipe) for recipe in WIDE),
     ("sm_90", "float32", "bert"),
     ("sm_100", "bfloat16", "bert"),
     ("gfx942", "bfloat16", "bert"),
@@ -47,6 +48,17 @@ def test_every_kernel_compiles_within_the_chips_limits(target, dtype, recipe):
             assert report.tensor_cores != report.kernel.endswith(("prepare", "reduce")), report
             assert report.spilled == 0 or not target.startswith("sm_"), report
         assert not report.faults, report
+
+
+@pytest.mark.parametrize(
+    "target", ["sm_86", "gfx942", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_80", "sm_100"))]
+)
+@compiling(90)
+def test_the_kernels_that_gather_compile_too(target):
+    """`test_counts.py` holds them to the limits of sm_90."""
+    case = replace(RECIPES["bert_side_4"], outputs=(replace(RECIPES["bert_side_4"].outputs[0], tables=("ab",)),))
+    reports = list(check(case, torch.bfloat16, target, ["beside"]))
+    assert len(reports) == 8 and not any(report.faults for report in reports), list(map(str, reports))
 
 
 @pytest.mark.parametrize("change", [{"spilled": 8}, {"unsound": ("it has a race",)}, {"tensor_cores": False}])

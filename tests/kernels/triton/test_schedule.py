@@ -32,6 +32,8 @@ def target(schedule):
         ("only_tables_train", "beside", "prepare shrink kron expand", "kron_grads reduce"),
         ("only_input_trains", "inside", "prepare shrink inside", "prepare shrink inside"),
         ("no_terms", "inside", "", ""),
+        ("thin_fp32_factors", "auto", "prepare shrink expand", "prepare shrink expand lora_grads reduce"),
+        ("lora_table_alone", "auto", "prepare shrink expand", "lora_grads reduce"),
     ],
 )
 def test_only_wanted_kernels_run(name, schedule, forward, backward):
