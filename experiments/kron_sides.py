@@ -105,27 +105,27 @@ def _averaged(seeds: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def report(args: argparse.Namespace) -> None:
-    """Each row's loss is averaged over the seeds that every side has finished at that rate."""
+    """Each dev row's loss is averaged over the seeds that both a line's trials and the paper's have finished."""
     from experiments import records
 
     finished = _finished(args)
     for name, rates in RATES.items():
         rows, groups, usual = [], [], ("paper", rates[0])
-        for rate in sorted(rates):
-            keys = [(NO_IDS, None)] * (rate == rates[0]) + [(side, rate) for side in SIDES]
-            seeds = [s for s in SEEDS if all(Trial(name, *key, s) in finished for key in (*keys, usual))]
-            for key in keys if seeds else ():
-                own, rival = ([finished[Trial(name, *each, s)] for s in seeds] for each in (key, usual))
-                mean, groups = _averaged(own), own[0]["groups"]
-                loss, by_seed = mean["losses"].mean(), [np.mean(result["losses"]) for result in own]
-                figure = records.percent(mean["hits"], groups) if "hits" in mean else f"{math.exp(loss):.2f}"
-                lead = "" if key == usual else records.paired(mean, _averaged(rival), groups)
-                spread = f"{np.ptp(by_seed):.3f}" if len(seeds) > 1 else ""
-                rows.append([str(key[0]), f"{key[1] or ''}", str(len(seeds)), figure, f"{loss:.3f}", spread, lead])
+        for key in [(NO_IDS, None), *((side, rate) for rate in sorted(rates) for side in SIDES)]:
+            seeds = [seed for seed in SEEDS if all(Trial(name, *each, seed) in finished for each in (key, usual))]
+            if not seeds:
+                continue
+            own, rival = ([finished[Trial(name, *each, seed)] for seed in seeds] for each in (key, usual))
+            mean, groups = _averaged(own), own[0]["groups"]
+            loss, by_seed = mean["losses"].mean(), [np.mean(result["losses"]) for result in own]
+            figure = records.percent(mean["hits"], groups) if "hits" in mean else f"{math.exp(loss):.2f}"
+            lead = "" if key == usual else records.paired(mean, _averaged(rival), groups)
+            spread = f"{np.ptp(by_seed):.3f}" if len(seeds) > 1 else ""
+            rows.append([str(key[0]), f"{key[1] or ''}", str(len(seeds)), figure, f"{loss:.3f}", spread, lead])
         print(f"`{name}`, {len(groups):,} dev rows\n")
         figure = "Perplexity" if name == "commits" else "Accuracy (%)"
         header = ["Side", "Tables' rate", "Seeds", figure, "Log-loss", "Its range over seeds"]
-        records.print_table([*header, f"Minus the paper's at {rates[0]}"], sorted(rows, key=lambda row: bool(row[1])))
+        records.print_table([*header, f"Minus the paper's at {rates[0]}"], rows)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
