@@ -18,15 +18,20 @@ void backward(const AdapterParams& params) {
     const BlockSums<T> sums(params, blocks, params.d_in, scratch);
     LoraBlock<T> selected(params, blocks, scratch);
     std::vector<LoraFactors<T>> loras = factors.lora_for_worker(scratch);
-    std::vector<KronBackward<T>> krons;
+    std::vector<KronBackward<T>> wide;
+    std::vector<NarrowKron<T>> narrow;
     for (size_t i = 0; i < factors.kron.size(); ++i) {
-      krons.push_back(KronBackward<T>(factors.kron[i], kron_sums[i], worker, scratch));
+      if (factors.kron[i].narrow()) {
+        narrow.push_back(NarrowKron<T>(factors.kron[i], &kron_sums[i], blocks, worker, scratch));
+      } else {
+        wide.push_back(KronBackward<T>(factors.kron[i], kron_sums[i], worker, scratch));
+      }
     }
 
     for (int64_t block = worker; block < blocks.count; block += blocks.workers) {
-      float* dx = sums.open(block, krons.empty());
+      float* dx = sums.open(block, factors.kron.empty());
       bool accumulate = sums.in_place();
-      for (const KronBackward<T>& kron : krons) {
+      const auto run_stack = [&](const auto& kron) {
         for (int64_t index = blocks.first_piece[block]; index < blocks.first_piece[block + 1]; ++index) {
           const Piece& piece = blocks.pieces[index];
           kron.run(piece, index, x + piece.start * params.d_in, dy + piece.start * params.d_out,
@@ -35,7 +40,9 @@ void backward(const AdapterParams& params) {
         }
         accumulate = true;
         kron.end_block();
-      }
+      };
+      for (const KronBackward<T>& kron : wide) run_stack(kron);
+      for (const NarrowKron<T>& kron : narrow) run_stack(kron);
       for (size_t i = 0; i < loras.size(); ++i) {
         selected.each_run(params.lora[i], block, [&](int64_t id, int64_t first) {
           if (selected.count() == 0) return;

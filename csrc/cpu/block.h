@@ -4,8 +4,10 @@ template <class T>
 struct Factors {
   Factors(const AdapterParams& params, const Blocks& blocks, bool forward, Scratch& scratch) {
     for (const LoraTerm& term : params.lora) lora.push_back(LoraFactors<T>(params, term, forward, scratch));
+    T* hidden = static_cast<T*>(params.kron_hidden);
     for (std::vector<KronTerm>& terms : stack_terms(params.kron)) {
-      kron.push_back(KronStack<T>(params, std::move(terms), scratch));
+      const KronStack<T>& stack = kron.emplace_back(KronStack<T>(params, std::move(terms), hidden, scratch));
+      if (hidden && stack.narrow()) hidden += params.tokens * stack.m * stack.q * stack.count;
     }
     if (lora.empty()) return;
     run_workers(blocks.workers, [&](int worker) {

@@ -12,6 +12,8 @@ namespace {
 #include "lora.h"
 #include "lora_grads.h"
 #include "kron.h"
+#include "thin.h"
+#include "narrow.h"
 #include "block.h"
 #include "forward.h"
 #include "backward.h"

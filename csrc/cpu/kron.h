@@ -8,9 +8,10 @@
 
 template <class T>
 struct KronStack {
-  KronStack(const AdapterParams& params, std::vector<KronTerm> stacked, Scratch& scratch)
-      : factor_dtype(params.factor_dtype), terms(std::move(stacked)), count(terms.size()) {
+  KronStack(const AdapterParams& params, std::vector<KronTerm> stacked, T* hidden, Scratch& scratch)
+      : factor_dtype(params.factor_dtype), terms(std::move(stacked)), count(terms.size()), hidden(hidden) {
     p = terms[0].p, q = terms[0].q, m = terms[0].m, n = terms[0].n;
+    if (narrow()) return;
     t_cols = count * round_up(m, kPerWord);
     u_cols = count * round_up(q, kPerWord);
     x_step = ahead_step(p * q * sizeof(T), q, t_cols, words(p));
@@ -22,6 +23,8 @@ struct KronStack {
                      [&](auto* c) { copy_down(dense(c, p, m), c_down + k * round_up(m, kPerWord), c_stride); });
     }
   }
+
+  bool narrow() const { return terms[0].narrow; }
 
   bool any_known(int64_t sample) const {
     for (const KronTerm& term : terms) {
@@ -50,8 +53,11 @@ struct KronStack {
 
   Dtype factor_dtype;
   std::vector<KronTerm> terms;
-  int64_t count, p, q, m, n, t_cols, u_cols, c_stride, x_step;
-  Word* c_down;
+  int64_t count, p, q, m, n;
+  T* hidden;  // of a narrow stack: [tokens, m, q, K], or null
+  // Of a wide one.
+  int64_t t_cols = 0, u_cols = 0, c_stride = 0, x_step = 0;
+  Word* c_down = nullptr;
 };
 
 template <class T>
@@ -109,6 +115,13 @@ struct KronSums {
     for (const KronTerm& term : stack.terms) wants_dc |= term.dc != nullptr, wants_dd |= term.dd != nullptr;
     if (wants_dc) dc = scratch.zeros(blocks.workers * dc_size);
     if (wants_dd) dd = scratch.floats(blocks.pieces.size() * dd_size);
+  }
+
+  // Summing dC by blocks keeps its rounding error from growing with the number of tokens.
+  void add_block(float* block_dc, int worker) const {
+    if (!block_dc) return;
+    add(dc + worker * dc_size, block_dc, dc_size);
+    std::fill_n(block_dc, dc_size, 0.0f);
   }
 
   int64_t dc_size, dd_size;
@@ -198,12 +211,7 @@ class KronBackward {
     }
   }
 
-  // Summing dC by blocks keeps its rounding error from growing with the number of tokens.
-  void end_block() const {
-    if (!block_dc_) return;
-    add(sums_.dc + worker_ * sums_.dc_size, block_dc_, sums_.dc_size);
-    std::fill_n(block_dc_, sums_.dc_size, 0.0f);
-  }
+  void end_block() const { sums_.add_block(block_dc_, worker_); }
 
  private:
   void gather_transposed(int64_t sample) const {

@@ -25,6 +25,7 @@ template <class T>
 class LoraBlock {
  public:
   LoraBlock(const AdapterParams& params, const Blocks& blocks, Scratch& scratch) : blocks_(blocks) {
+    for (const KronTerm& term : params.kron) fetches_ &= term.narrow;
     int64_t rank = 0;
     for (const LoraTerm& term : params.lora) rank = std::max(rank, term.rank);
     if (rank == 0) return;
@@ -73,6 +74,12 @@ class LoraBlock {
 
   int64_t count() const { return count_; }
 
+  // The run's rows of a [tokens, width] tensor, which may be null; or the same rows of this worker's next block.
+  Span here(const void* tensor, int64_t width) const { return span(tensor, width, start_); }
+  Span next(const void* tensor, int64_t width) const {
+    return span(tensor, width, start_ + blocks_.workers * blocks_.size);
+  }
+
   // Columns `first` to `first + cols` of the selected rows of a [tokens, width] tensor. A copy lasts until the next.
   template <class Element = T>
   Matrix<Element> rows(const void* tensor, int64_t width, bool dropout, int64_t first, int64_t cols) {
@@ -98,22 +105,26 @@ class LoraBlock {
     return rows<Element>(tensor, width, dropout, 0, width);
   }
 
-  // thin = scale · gate · wide · factor
-  Matrix<float> shrink(Matrix<T> wide, const Panels& factor) {
+  // thin = scale · gate · wide · factor. This and the next product fetch `next` as they go.
+  Matrix<float> shrink(Matrix<T> wide, const Panels& factor, Span next) {
     const int64_t rank = term_->rank, stride = padded(rank);
     const Words left = view_along(wide, spare_);
-    multiply({{left.data, left.stride, 1}, factor.right(), thin, stride, count_, rank, words(wide.cols), false});
+    const int64_t depth = words(wide.cols);
+    const Product product{{left.data, left.stride, 1}, factor.right(), thin, stride, count_, rank, depth, false};
+    multiply(product, next.during(product));
     for (int64_t i = 0; i < count_; ++i) convert(thin + i * stride, thin + i * stride, rank, scales_[i]);
     return {thin, count_, rank, stride};
   }
 
   // Adds narrow · factor to the selected rows of the sums, which start at the run's first token.
-  void expand(Matrix<float> narrow, const Panels& factor, float* sums, int64_t cols, bool dropout) {
+  void expand(Matrix<float> narrow, const Panels& factor, float* sums, int64_t cols, bool dropout, Span next) {
     dropout = dropout && term_->drop_threshold;
     const bool direct = consecutive_ && !dropout;
     const Words left = view_along(narrow, thin_spare);
     float* out = direct ? sums + (tokens_[0] - start_) * cols : spare_;
-    multiply({{left.data, left.stride, 1}, factor.right(), out, cols, count_, cols, words(narrow.cols), direct});
+    const int64_t depth = words(narrow.cols);
+    const Product product{{left.data, left.stride, 1}, factor.right(), out, cols, count_, cols, depth, direct};
+    multiply(product, next.during(product));
     for (int64_t i = 0; i < count_ && !direct; ++i) {
       float* row = sums + (tokens_[i] - start_) * cols;
       if (dropout) {
@@ -138,6 +149,11 @@ class LoraBlock {
   float *thin = nullptr, *thin_spare = nullptr, *panel = nullptr;
 
  private:
+  Span span(const void* tensor, int64_t width, int64_t first) const {
+    const int64_t count = std::min(end_ - start_, blocks_.tokens - first);
+    return fetches_ && count > 0 ? Span(static_cast<const T*>(tensor), first * width, count * width) : Span();
+  }
+
   const Blocks& blocks_;
   const LoraTerm* term_ = nullptr;
   float *copied_ = nullptr, *spare_ = nullptr;
@@ -145,6 +161,7 @@ class LoraBlock {
   std::vector<float> scales_;
   int64_t start_ = 0, end_ = 0, count_ = 0;
   bool consecutive_ = false;
+  bool fetches_ = true;  // Wide Kronecker terms fetch for themselves, token by token.
 };
 
 // A term's factors as right operands: Aᵀ and Bᵀ going forward, B and A going backward. Shared factors are filled once

@@ -38,22 +38,23 @@ struct WorkerSums {
 
 // db [dy.cols, rank] (+)= dyᵀ h
 template <class T>
-void sum_db(Matrix<T> dy, Words hidden, int64_t rank, Word* panel, float* db, bool accumulate) {
+void sum_db(Matrix<T> dy, Words h, int64_t rank, Word* panel, float* db, bool accumulate, Span next) {
   for (int64_t col = 0; col < dy.cols; col += kPanel) {
-    const int64_t cols = std::min<int64_t>(kPanel, dy.cols - col);
+    const int64_t cols = std::min<int64_t>(kPanel, dy.cols - col), depth = words(dy.rows);
     copy_down(dy.part(0, dy.rows, col, cols), panel, kPanel);
-    multiply({{panel, 1, kPanel}, {hidden.data, hidden.stride}, db + col * rank, rank, cols, rank, words(dy.rows),
-              accumulate});
+    const Product product{{panel, 1, kPanel}, {h.data, h.stride}, db + col * rank, rank, cols, rank, depth, accumulate};
+    multiply(product, next.during(product, col / kPanel, ceil_div(dy.cols, kPanel)));
   }
 }
 
 // da [rank, x.cols] (+)= gᵀ x
 template <class T>
-void sum_da(Matrix<T> x, Words g, int64_t rank, Word* panel, float* da, bool accumulate) {
+void sum_da(Matrix<T> x, Words g, int64_t rank, Word* panel, float* da, bool accumulate, Span next) {
   for (int64_t col = 0; col < x.cols; col += kPanel) {
-    const int64_t cols = std::min<int64_t>(kPanel, x.cols - col);
+    const int64_t cols = std::min<int64_t>(kPanel, x.cols - col), depth = words(x.rows);
     copy_down(x.part(0, x.rows, col, cols), panel, kPanel);
-    multiply({{g.data, 1, g.stride}, {panel, kPanel}, da + col, x.cols, rank, cols, words(x.rows), accumulate});
+    const Product product{{g.data, 1, g.stride}, {panel, kPanel}, da + col, x.cols, rank, cols, depth, accumulate};
+    multiply(product, next.during(product, col / kPanel, ceil_div(x.cols, kPanel)));
   }
 }
 
@@ -70,18 +71,23 @@ class LoraGrads {
 
   // Adds the selected run's part to dx, which starts at its first token, and to the sums.
   void run(const LoraFactors<T>& lora, LoraBlock<T>& selected, float* dx, int worker) {
-    const int64_t rank = term_.rank;
-    const Words h = db_.grad ? hidden(selected) : Words{};
+    const int64_t rank = term_.rank, d_in = params_.d_in;
+    // Each product fetches what a later one reads first. A Kronecker term would be first, and so in the next block.
+    const auto coming = [&](const void* tensor, bool read_here) {
+      return !params_.kron.empty() ? selected.next(tensor, d_in) : selected.here(read_here ? tensor : nullptr, d_in);
+    };
+    const Span x_rows = coming(params_.x, da_.grad), dx_rows = coming(params_.out, lora.expands);
+    const Span next = selected.next(params_.dy, params_.d_out);
+    const Words h = db_.grad ? down<T>(term_.hidden, selected) : Words{};
     const Matrix<T> dy = selected.rows(params_.dy, params_.d_out, false);
-    if (db_.grad) sum_db(dy, h, rank, selected.panel, db_.of(worker), db_.resume(worker));
+    if (db_.grad) sum_db(dy, h, rank, selected.panel, db_.of(worker), db_.resume(worker), x_rows);
     if (!lora.shrinks) return;
-    const Matrix<float> g = selected.shrink(dy, lora.shrinking);
-    if (lora.expands) selected.expand(g, lora.expanding, dx, params_.d_in, true);
+    const Matrix<float> g = selected.shrink(dy, lora.shrinking, dx_rows);
+    if (lora.expands) selected.expand(g, lora.expanding, dx, d_in, true, next);
     if (g_) selected.save(g_);
     if (!da_.grad) return;
     const Words left = view_down(g, selected.thin_spare);
-    sum_da(selected.rows(params_.x, params_.d_in, true), left, rank, selected.panel, da_.of(worker),
-           da_.resume(worker));
+    sum_da(selected.rows(params_.x, d_in, true), left, rank, selected.panel, da_.of(worker), da_.resume(worker), next);
   }
 
   // Writes this worker's share of both gradients, once every block has run.
@@ -93,8 +99,10 @@ class LoraGrads {
   }
 
  private:
-  Words hidden(LoraBlock<T>& selected) const {
-    return view_down(selected.rows(term_.hidden, term_.rank, false), selected.thin_spare, false);
+  // A copy of the selected rows of h or g, for a sum over tokens.
+  template <class Element>
+  Words down(const void* thin, LoraBlock<T>& selected) const {
+    return view_down(selected.template rows<Element>(thin, term_.rank, false), selected.thin_spare, false);
   }
 
   // A shared factor counts as a table of one row. Each element is summed by one worker, in token order.
@@ -121,13 +129,14 @@ class LoraGrads {
           while (index < group.end && selected.count() + groups.piece(index).count <= blocks_.size) {
             selected.select(groups.piece(index++));
           }
-          if (of_a) {
-            const Words g = view_down(selected.template rows<float>(g_, rank, false), selected.thin_spare, false);
-            sum_da(selected.rows(params_.x, width, true, first, cols), g, rank, selected.panel, total, accumulate);
-          } else {
-            const Words h = hidden(selected);
-            sum_db(selected.rows(params_.dy, width, false, first, cols), h, rank, selected.panel, total, accumulate);
-          }
+          const T* wide = static_cast<const T*>(of_a ? params_.x : params_.dy);
+          const int64_t coming = index < group.end ? index : groups.after(group, blocks_.workers);
+          const Span next = coming < 0 || cols < width
+                                ? Span()
+                                : Span(wide, groups.piece(coming).start * width, selected.count() * width);
+          const Words thin = of_a ? down<float>(g_, selected) : down<T>(term_.hidden, selected);
+          const Matrix<T> rows = selected.rows(wide, width, of_a, first, cols);
+          (of_a ? sum_da<T> : sum_db<T>)(rows, thin, rank, selected.panel, total, accumulate, next);
         }
         with_factor<T>(params_.factor_dtype, factor.grad, [&](auto* grad) {
           grad += group.id * size;

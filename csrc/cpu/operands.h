@@ -19,11 +19,6 @@ Matrix<T> dense(const T* data, int64_t rows, int64_t cols) {
   return {data, rows, cols, cols};
 }
 
-struct Words {
-  const Word* data;
-  int64_t stride;
-};
-
 // Calls body with `data` as a pointer to its dtype, which for a factor is float or the input's dtype T.
 template <class T, class Pointer, class Body>
 M2A_INLINE void with_factor(Dtype dtype, Pointer* data, Body body) {
@@ -98,18 +93,21 @@ M2A_INLINE void copy_down(Matrix<T> from, Word* to, int64_t stride, float scale 
   }
 }
 
-// Writes [words(cols), rows].
-template <class T>
+// Writes [words(cols), rows], or without kWords [cols, rows] in floats.
+template <class T, bool kWords = true>
 M2A_INLINE void copy_transposed(Matrix<T> from, Word* to, int64_t stride, float scale = 1) {
+  constexpr int kStep = kWords ? kPerWord : 1;
   for (int64_t row = 0; row < from.rows; row += kLanes) {
-    for (int64_t col = 0; col < from.cols; col += kLanes * kPerWord) {
+    for (int64_t col = 0; col < from.cols; col += kLanes * kStep) {
       Vec square[kLanes];
-  M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
-        square[i] = row + i < from.rows ? words_along(from.row(row + i) + col, from.cols - col, scale) : Vec{};
+      M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
+        square[i] = row + i >= from.rows ? Vec{}
+                    : kWords             ? words_along(from.row(row + i) + col, from.cols - col, scale)
+                                         : load(from.row(row + i) + col, from.cols - col) * scale;
       }
       transpose(square);
       M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
-        if (col + i * kPerWord < from.cols) store_whole(to + (col / kPerWord + i) * stride + row, square[i]);
+        if (col + i * kStep < from.cols) store_whole(to + (col / kStep + i) * stride + row, square[i]);
       }
     }
   }

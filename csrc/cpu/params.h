@@ -50,6 +50,7 @@ struct KronTerm {
   int64_t p, q, m, n, rows;
   int64_t row_stride;  // of d; dd is contiguous
   float scale;
+  bool narrow;
 };
 
 // The adapter terms of one projection. Forward: out is y. Backward: out is dx, or null when it is not wanted.
@@ -62,6 +63,7 @@ struct AdapterParams {
   const void* dy;      // backward only
   const void* addend;  // what the terms are added to: out itself, another tensor of its shape, or null
   void* out;
+  void* kron_hidden;  // tokens · m · q for each narrow term; null when no backward pass follows
   std::vector<LoraTerm> lora;
   std::vector<KronTerm> kron;
 };

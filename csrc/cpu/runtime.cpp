@@ -14,6 +14,9 @@ namespace {
 constexpr int64_t kWorkPerThread = 1 << 17;
 // With 96 tokens of width 768, x, dy and dx of a block fit a 1 MB L2 cache.
 constexpr int64_t kBlockTokens = 96;
+// Narrow terms beside a small LoRA wait for memory, so the next block must fit too: at width 768 that took a fifth off
+// their time. More arithmetic than a LoRA of this rank has needs the large blocks, to pay for reading its factors.
+constexpr int64_t kNarrowBlockTokens = 32, kSmallRank = 48;
 // Larger buffers go back to the system after each call.
 constexpr size_t kKeptBytes = 8 << 20;
 
@@ -78,9 +81,11 @@ float* Scratch::zeros(int64_t count) {
 Blocks::Blocks(const AdapterParams& params) : tokens(params.tokens) {
   int64_t work = params.d_in + params.d_out;
   for (const LoraTerm& term : params.lora) work += term.rank * (params.d_in + params.d_out);
-  for (const KronTerm& term : params.kron) work += term.m * term.q * (term.p + term.n);
+  bool narrow = true;
+  for (const KronTerm& term : params.kron) work += term.m * term.q * (term.p + term.n), narrow &= term.narrow;
   workers = workers_for(work * tokens);
-  size = ceil_div(tokens, round_up(ceil_div(tokens, kBlockTokens), workers));
+  const bool small = !params.kron.empty() && narrow && work <= kSmallRank * (params.d_in + params.d_out);
+  size = ceil_div(tokens, round_up(ceil_div(tokens, small ? kNarrowBlockTokens : kBlockTokens), workers));
   count = ceil_div(tokens, size);
   workers = static_cast<int>(std::min<int64_t>(workers, count));
 

@@ -92,6 +92,10 @@ struct IdGroups {
   IdGroups(const Blocks& blocks, const int64_t* ids, const float* gate = nullptr, bool apart = true);
 
   const Piece& piece(int64_t index) const { return blocks.pieces[order[index]]; }
+  // The first piece of the group that is `count` groups later, or −1.
+  int64_t after(const Group& group, int64_t count) const {
+    return count < &groups.back() + 1 - &group ? (&group)[count].first : -1;
+  }
   // Clears this worker's share of the rows that no group has.
   void zero_unused(void* table, int64_t rows, int64_t row_bytes, int worker) const;
 

@@ -77,11 +77,13 @@ void run_step(const Step& step, const int64_t* data, const Kernels& kernels, boo
                            static_cast<uint32_t>(lora->drop_threshold), merged && lora->mergeable});
   }
   const KronStep* kron = reinterpret_cast<const KronStep*>(lora);
+  params.kron_hidden = hidden ? hidden + step.ranks_before_krons * bytes_a_rank : nullptr;
   params.kron.reserve(step.krons);
   for (int64_t i = 0; i < step.krons; ++i, ++kron) {
     params.kron.push_back({words.pointer(kron->c), words.pointer(kron->d), words.pointer<int64_t>(kron->ids),
                            words.pointer(kron->dc), words.pointer(kron->dd), kron->p, kron->q, kron->m, kron->n,
-                           data[kron->rows], data[kron->row_stride], static_cast<float>(words.real(kron->scale))});
+                           data[kron->rows], data[kron->row_stride], static_cast<float>(words.real(kron->scale)),
+                           kron->thin_rank > 0});
   }
   (step.dy < 0 ? kernels.forward : kernels.backward)(params);
 }

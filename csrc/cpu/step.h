@@ -29,6 +29,7 @@ struct LoraStep {
 struct KronStep {
   Place c, d, ids, dc, dd, scale, rows, row_stride;
   int64_t p, m, q, n;
+  int64_t thin_rank;  // 0 unless it is narrow
 };
 
 // Its LoraSteps follow it in memory, and then its KronSteps.
@@ -39,6 +40,7 @@ struct Step {
   Place start;  // what the product and the terms are added to: out itself, a base, or none
   Place weight, weight_strides, bias;
   int64_t loras, krons;
+  int64_t ranks_before_krons;
 };
 
 // Without `multiplies`, the caller has already put the product in out. With `merged`, the weight holds B A.

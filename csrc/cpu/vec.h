@@ -116,23 +116,67 @@ M2A_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
 #endif
 }
 
+// The lanes of `low` are numbered from 0, and those of `high` from kLanes.
+template <int... kLane>
+M2A_INLINE Vec shuffle(Vec low, Vec high) {
+#if defined(__clang__)
+  return __builtin_shufflevector(low, high, kLane...);
+#else
+  return __builtin_shuffle(low, high, Bits{kLane...});
+#endif
+}
+
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+
 // Exchanges bit kBit of the row number with the same bit of the lane number, between two rows.
 template <int kBit, int... kLane>
 M2A_INLINE void exchange(Vec& low, Vec& high, std::integer_sequence<int, kLane...>) {
-#if defined(__clang__)
-  const Vec first = __builtin_shufflevector(low, high, (kLane & kBit ? kLanes + kLane - kBit : kLane)...);
-  high = __builtin_shufflevector(low, high, (kLane & kBit ? kLanes + kLane : kLane + kBit)...);
-#else
-  const Vec first = __builtin_shuffle(low, high, Bits{(kLane & kBit ? kLanes + kLane - kBit : kLane)...});
-  high = __builtin_shuffle(low, high, Bits{(kLane & kBit ? kLanes + kLane : kLane + kBit)...});
-#endif
+  const Vec first = shuffle<(kLane & kBit ? kLanes + kLane - kBit : kLane)...>(low, high);
+  high = shuffle<(kLane & kBit ? kLanes + kLane : kLane + kBit)...>(low, high);
   low = first;
 }
 
 template <int kBit = 1>
 M2A_INLINE void transpose(Vec (&rows)[kLanes]) {
   M2A_UNROLL for (int row = 0; row < kLanes; ++row) {
-    if (!(row & kBit)) exchange<kBit>(rows[row], rows[row | kBit], std::make_integer_sequence<int, kLanes>());
+    if (!(row & kBit)) exchange<kBit>(rows[row], rows[row | kBit], kEachLane);
   }
   if constexpr (2 * kBit < kLanes) transpose<2 * kBit>(rows);
+}
+
+// Returns, in lane i, the sum of the lanes of rows[i].
+template <int kBit = 1>
+M2A_INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  M2A_UNROLL for (int row = 0; row < kLanes; row += 2 * kBit) {
+    exchange<kBit>(rows[row], rows[row + kBit], kEachLane);
+    rows[row] += rows[row + kBit];
+  }
+  if constexpr (2 * kBit < kLanes) return sum_each<2 * kBit>(rows);
+  return rows[0];
+}
+
+// Deals the elements of kCount vectors out in turn: vector k gets elements k, k + kCount, … kCount is a power of 2.
+template <int kCount, int... kLane>
+M2A_INLINE void unzip(Vec (&rows)[kCount], std::integer_sequence<int, kLane...>) {
+  M2A_UNROLL for (int done = 1; done < kCount; done *= 2) {
+    Vec next[kCount];
+    M2A_UNROLL for (int i = 0; i < kCount / 2; ++i) {
+      next[i] = shuffle<(2 * kLane)...>(rows[2 * i], rows[2 * i + 1]);
+      next[i + kCount / 2] = shuffle<(2 * kLane + 1)...>(rows[2 * i], rows[2 * i + 1]);
+    }
+    M2A_UNROLL for (int i = 0; i < kCount; ++i) rows[i] = next[i];
+  }
+}
+
+// Undoes `unzip`.
+template <int kCount, int... kLane>
+M2A_INLINE void zip(Vec (&rows)[kCount], std::integer_sequence<int, kLane...>) {
+  M2A_UNROLL for (int done = 1; done < kCount; done *= 2) {
+    Vec next[kCount];
+    M2A_UNROLL for (int i = 0; i < kCount / 2; ++i) {
+      next[2 * i] = shuffle<(kLane / 2 + kLane % 2 * kLanes)...>(rows[i], rows[i + kCount / 2]);
+      next[2 * i + 1] = shuffle<((kLanes + kLane) / 2 + kLane % 2 * kLanes)...>(rows[i], rows[i + kCount / 2]);
+    }
+    M2A_UNROLL for (int i = 0; i < kCount; ++i) rows[i] = next[i];
+  }
 }

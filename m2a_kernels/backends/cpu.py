@@ -2,7 +2,7 @@
 
 A projection is one call into the library, which takes two passes: the base product, then one kernel that adds every
 adapter term. In the *beside* schedule the product is PyTorch's. In *inside* it is our own, and with enough tokens it
-takes LoRA's B A as part of the weight.
+takes a shared LoRA's B A as part of the weight.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from m2a_kernels.backends.extension import is_stale
-from m2a_kernels.call import Batch, ProjectionShape
+from m2a_kernels.call import Batch, Call, ProjectionShape
 from m2a_kernels.compat import cpu_has_matrix_units
 from m2a_kernels.dropout import drop_threshold
 from m2a_kernels.form import Form
@@ -160,6 +160,7 @@ class _Step:
             *(_DTYPES.index(form.dtype), _DTYPES.index(factors.dtype), form.d_in, form.widths[number]),
             *_places(0, self.dy, slot(call.cu_seqlens), whole.hidden, slot(call.seeds), self.out, self.start),
             *(*_places(self.weight), strides, *_places(self.bias), len(projection.lora), len(projection.kron)),
+            _ranks_before(projection.kron[0], call) if projection.kron else 0,
         )
         self._mergeable = []
         for term in projection.lora:
@@ -168,8 +169,7 @@ class _Step:
             self.plan += _packed(
                 *_places(*map(slot, (term.a, term.b, term.gate, term.ids)), whole.grad(term.a), whole.grad(term.b)),
                 *(whole.first_scalar + form.scale(term), max(a_rows, b_rows), a_stride, b_stride),
-                *(thin_rank(term), sum(map(thin_rank, call.terms[: call.terms.index(term)]))),
-                *(index, drop_threshold(term.dropout), plain),
+                *(thin_rank(term), _ranks_before(term, call), index, drop_threshold(term.dropout), plain),
             )
             self.plan += struct.pack("d", 1 - term.dropout)
             self._mergeable += [(slot(term.a), slot(term.b), form.scale(term))] if plain else []
@@ -177,6 +177,7 @@ class _Step:
             self.plan += _packed(
                 *_places(slot(kron.c), slot(kron.d), slot(kron.ids), whole.grad(kron.c), whole.grad(kron.d)),
                 *(whole.first_scalar + form.scale(kron), *whole.rows(kron.d), *kron.c.shape, *kron.d.shape[1:]),
+                thin_rank(kron),
             )
         # Merging takes r·d_in·d_out multiplications in each pass, and saves tokens·r·d_out or tokens·r·d_in. In half
         # precision it would round away an update that is small beside the weight.
@@ -199,6 +200,10 @@ class _Step:
             torch.mm(left, weight, out=out)
         else:
             torch.addmm(out if self.bias is None else memory[self.bias], left, weight, out=out)
+
+
+def _ranks_before(term: Term, call: Call) -> int:
+    return sum(map(thin_rank, call.terms[: call.terms.index(term)]))
 
 
 def _add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
