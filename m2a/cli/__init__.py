@@ -20,6 +20,7 @@ _COMMANDS = {
     "predict": "add a run's predictions to a table",
     "adapt": "add new ids to a run, and fit only their rows",
     "remove": "remove ids from a run",
+    "export": "write one id's adapters as a plain PEFT LoRA",
     "transfer": "train several tasks together with Meta-DTL, and write a run folder for each",
     "check": "show the environment and the backends, and test the kernels",
     "bench": "time every available backend beside the baselines",

@@ -47,13 +47,17 @@ def quick(monkeypatch):
 
 
 @pytest.fixture
-def old(run):
-    return snapshot(run) | OWN
+def old(run, request, tmp_path):
+    """What the command will replace."""
+    if "name" not in request.fixturenames or request.getfixturevalue("name") != "export":
+        return snapshot(run) | OWN
+    assert m2a("export", run, "--general", "--out", tmp_path / "general") == 0
+    return snapshot(tmp_path / "general") | {"tokenizer": None} | OWN
 
 
 @pytest.fixture
 def commands(run, backbone, tmp_path):
-    """Each takes a folder that holds a run, and changes it."""
+    """Each takes a folder that holds a run, or an export, and changes it."""
     table, new = tmp_path / "table.csv", tmp_path / "new.csv"
     reviews(17).to_csv(table, index=False)
     reviews(2, users=["new"]).to_csv(new, index=False)
@@ -66,6 +70,7 @@ def commands(run, backbone, tmp_path):
         "train": train,
         "adapt": lambda folder: m2a("adapt", folder, new, "--out", folder, "--overwrite", *quiet),
         "remove": lambda folder: m2a("remove", folder, "user", "7", "--out", folder, "--overwrite"),
+        "export": lambda folder: m2a("export", run, "--id", "user=7", "--out", folder, "--overwrite"),
         "predict": lambda folder: m2a("predict", run, new, "--out", folder / "out.csv", *quiet),
     }
 
@@ -87,7 +92,7 @@ def leftovers(folder):
     return [path for path in folder.rglob("*") if re.search("^[.]|partial", path.name) and "lock" not in path.name]
 
 
-@pytest.mark.parametrize("name", ["train", "adapt", "remove", "predict"])
+@pytest.mark.parametrize("name", ["train", "adapt", "remove", "export", "predict"])
 def test_a_kill_or_a_failed_write_at_each_operation(name, commands, old, tmp_path, capsys):
     command, folder = commands[name], restore(old, tmp_path / "unbroken")
     before = result(folder)
@@ -130,10 +135,10 @@ def test_a_kill_or_a_failed_write_at_each_operation(name, commands, old, tmp_pat
     assert 1 in statuses
 
 
-@pytest.mark.parametrize("name", ["train", "adapt", "remove", "predict"])
+@pytest.mark.parametrize("name", ["train", "adapt", "remove", "export", "predict"])
 def test_a_write_that_fails_in_native_code(name, commands, old, tmp_path, capsys):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    for size in (50,) if name == "predict" else (1000, 8000):  # The tokenizer does not fit, or the weights.
+    for size in {"predict": (50,), "export": (1000,)}.get(name, (1000, 8000)):  # The tokenizer, or the weights.
         folder = restore(old, tmp_path / str(size))
         before = result(folder)
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
