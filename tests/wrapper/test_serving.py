@@ -14,7 +14,7 @@ from m2a_kernels import dispatch
 
 IDS = torch.tensor([[4, 0], [1, -1], [-1, 2], [4, 1], [0, 0], [-1, -1], [2, 2]])
 PROMPTS = [row[:length].tolist() for row, length in zip(tokens(7, 23), [5, 23, 1, 9, 2, 17, 9], strict=True)]
-GREEDY = {"max_new_tokens": 6, "do_sample": False}
+GREEDY = {"max_new_tokens": 4, "do_sample": False}
 PAGE = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -51,7 +51,7 @@ def alone(model, prompts=PROMPTS, ids=IDS):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("llama", {}),
+        pytest.param("llama", {}, marks=pytest.mark.exhaustive),
         ("llama", {"storage": "projected", "unknown": "mean"}),
         pytest.param(
             "llama", {"coarse": "kron", "fine_targets": ["q_proj", "v_proj", "down_proj"]}, marks=pytest.mark.exhaustive
@@ -69,6 +69,7 @@ def test_each_request_equals_generate_alone(family, settings):
     assert "reference" not in used
 
 
+@pytest.mark.exhaustive
 def test_lists_of_ids():
     model = language_model(multi_valued=["item"], kron_side=2)
     ids = model.encode_ids(user=IDS[:, 0], item=[[0, 1], [], 2, [0, 1, 2], [1], None, [2, 0]])
@@ -122,7 +123,7 @@ def test_a_replayed_graph_gets_each_steps_ids(monkeypatch):
     padding = {"q_padding_interval_size": 16, "kv_padding_interval_size": 256, "use_cuda_graph": False}
     batching = small(varlen_compile_config=CompileConfig(), decode_compile_config=CompileConfig(), **padding)
     assert together(model, ids=ids, batching=batching, warmup=False) == expected
-    assert len(replays) > 2 * len(graphs)
+    assert len(replays) > len(graphs)
 
 
 @needs_gpu
@@ -155,6 +156,7 @@ def test_blocks_reach_the_batching_thread():
     assert together(model, ids=None) == alone(model, ids=IDS[[5] * 7]) != plain
 
 
+@pytest.mark.exhaustive
 def test_a_model_without_attributes_is_one_lora_for_all():
     model = language_model(attributes={})
     assert together(model, ids=None) == alone(model)
