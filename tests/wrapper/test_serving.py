@@ -119,6 +119,8 @@ def test_a_replayed_graph_gets_each_steps_ids(monkeypatch):
 
     ids = IDS.abs()  # On the CPU alone, Python looks whether any id is unknown.
     expected = alone(model, ids=ids)
+    # PyTorch 2.11, built for CUDA but without a GPU, crashes in `backward` if it first traced in a thread now gone.
+    make_fx(torch.neg)(torch.ones(1))
     monkeypatch.setattr(torch, "compile", recording)
     padding = {"q_padding_interval_size": 16, "kv_padding_interval_size": 256, "use_cuda_graph": False}
     batching = small(varlen_compile_config=CompileConfig(), decode_compile_config=CompileConfig(), **padding)
