@@ -6,7 +6,7 @@ from support.wrapped_models import assert_same
 from transformers import TrainingArguments
 
 import m2a
-from m2a.training.independent import IndependentTrainer
+from m2a.training import IndependentTrainer
 
 # Three steps of two batches of two. Bo misses the second step, and cy the first.
 USERS = ["ann", "bo", "ann", "ann", "cy", "ann", "stranger", "cy", "bo", "cy", "ann", "bo"]
