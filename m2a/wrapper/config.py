@@ -134,7 +134,8 @@ class M2AConfig:
         No id then learns from another's samples. `fine_scale` is PEFT's lora_alpha / r, and is 1 unless changed.
         """
         preset: dict[str, Any] = {"fine_kind": "lora", "fine_scale": 1.0, "general": False}
-        config = cls(attributes, **preset | {"coarse_targets": [], "head_modules": []} | changes)
+        preset |= {"coarse_targets": [], "head_modules": []}
+        config = cls(attributes, **preset | changes)
         if len(config.attributes) != 1:
             raise ValueError(
                 f"the attributes are {list(config.attributes)}; expected one, as ids that share a sample learn together"

@@ -253,7 +253,8 @@ def _as_samples(x: Tensor, binding: Binding | None, fine: Any, first: Any) -> Te
 def _move(projections: list[Projection], cu_seqlens: Tensor | None, device: torch.device) -> Tensor | None:
     """A model that is spread over several devices needs each layer's part of the binding on that layer's."""
     for projection in projections:
-        for term in (*projection.lora, *projection.kron):
+        terms: list[LoRA | Kron] = [*projection.lora, *projection.kron]
+        for term in terms:
             for name in term.TENSORS:
                 if (tensor := getattr(term, name)) is not None:
                     setattr(term, name, tensor.to(device))
