@@ -45,6 +45,7 @@ def test_peft_predicts_as_the_run_does(flags, ids, run, tmp_path, capsys):
     assert_predicts_alike(run, tmp_path / "out", reviews(3).assign(**ids), tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::peft.utils.warning.PeftWarning")
 def test_a_decoders_regression_with_lists_of_ids(tmp_path, capsys):
     table = reviews(40).assign(item=[["a", "b"], ["c"]] * 20)
@@ -55,6 +56,15 @@ def test_a_decoders_regression_with_lists_of_ids(tmp_path, capsys):
     assert m2a("export", run, "--id", "user=7", "--id", "item=a", "--id", "item=c", "--out", tmp_path / "out") == 0
     assert "the head has no bias" in capsys.readouterr().err
     assert_predicts_alike(run, tmp_path / "out", reviews(3).assign(user="7", item=[["a", "c"]] * 3), tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_a_transferred_task_keeps_its_own_id(backbone, data, tmp_path):
+    tasks = [f"{name}={data}/small.csv" for name in "ab"]
+    flags = ["--label", "stars", "--method", "multi-task", "--shared-epochs", 1, "--precision", "fp32"]
+    assert m2a("transfer", *tasks, *flags, "--task-attribute", "--model", backbone, "--out", tmp_path / "runs") == 0
+    assert m2a("export", tmp_path / "runs/b", "--general", "--out", tmp_path / "out") == 0
+    assert_predicts_alike(tmp_path / "runs/b", tmp_path / "out", reviews(3), tmp_path)
 
 
 @pytest.mark.parametrize(

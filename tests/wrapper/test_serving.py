@@ -90,6 +90,7 @@ def test_a_request_keeps_its_ids_when_a_full_cache_makes_it_start_again():
     assert together(model, batching=small(num_blocks=10, max_requests_per_batch=7, safety_margin=0)) == alone(model)
 
 
+@pytest.mark.exhaustive
 def test_sampling_keeps_its_own_arguments():
     model = language_model()
     batching = small(per_request_processors=True)
