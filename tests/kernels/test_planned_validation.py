@@ -25,7 +25,7 @@ SHAPE = (2, 2, 2, 2)  # Equal sizes, so that a tensor in the wrong place still l
 EVERY_SOURCE = (
     Output(4, (2, 2), (SHAPE, SHAPE), gated=(1,), dropout=0.25),
     Output(4, (), (SHAPE,), "base"),
-    Output(4, (2,), (), "none"),
+    Output(4, (2, 2), (), "none", tables=("ab", "b")),
     Output(4, bias=False),
 )
 CALLS = [
