@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from m2a_kernels.roles import ACTIVATION, BOUNDARIES, SEEDS, Role
-from m2a_kernels.terms import KINDS, LoRA, Projection, Term, output_width, thin_rank
+from m2a_kernels.terms import KINDS, LoRA, Projection, Term, output_width, terms_of, thin_rank
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Call:
     @property
     def terms(self) -> list[Term]:
         """Every term, in the order of the flat form."""
-        return [term for projection in self.projections for kind in KINDS for term in getattr(projection, kind)]
+        return [term for projection in self.projections for term in terms_of(projection)]
 
     @property
     def rank(self) -> int:
@@ -52,9 +52,7 @@ class Call:
         """The call itself, then each projection followed by its terms: the order of the flat form."""
         parts: list[Any] = [self]
         for projection in self.projections:
-            parts.append(projection)
-            for kind in KINDS:
-                parts += getattr(projection, kind)
+            parts += [projection, *terms_of(projection)]
         return parts
 
 

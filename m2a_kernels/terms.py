@@ -93,6 +93,10 @@ def output_width(projection: Projection) -> int:
     return projection.kron[0].c.shape[1] * projection.kron[0].d.shape[2]
 
 
+def terms_of(projection: Projection) -> list[Term]:
+    return [term for kind in KINDS for term in getattr(projection, kind)]
+
+
 def tables_of(term: Term) -> list[str]:
     """Return the names of the term's factors that have a row for each id. They have the same number of rows."""
     return [name for name, role in term.TENSORS.items() if role is FACTOR and getattr(term, name).ndim == 3]

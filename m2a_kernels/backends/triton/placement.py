@@ -17,10 +17,12 @@ from m2a_kernels.backends.triton.prepare import Copy, Gate
 from m2a_kernels.backends.triton.tiles import blocks_in
 from m2a_kernels.dropout import drop_threshold
 from m2a_kernels.form import Form
-from m2a_kernels.terms import Kron, LoRA, Projection, Term, tables_of, thin_rank
+from m2a_kernels.terms import Kron, LoRA, Projection, Term, tables_of, terms_of, thin_rank
 
 # Up to this many ranks, a product waits for memory however many there are.
 _JOINED_RANKS = 128
+# Each term's gradient is stored through a mask over all of their ranks, which costs registers.
+_JOINED_GRADIENT_RANKS = 64
 # A gated term with more stays apart, so that it can be skipped where its gate is closed.
 _JOINED_GATED_RANKS = 32
 
@@ -81,7 +83,7 @@ class Operands:
 
     def _place_thin_terms(self, setting: Setting) -> None:
         form, loras = self.form, self.form.call.loras
-        terms = [[term for term in (*each.lora, *each.kron) if thin_rank(term)] for each in form.call.projections]
+        terms = [list(filter(thin_rank, terms_of(projection))) for projection in form.call.projections]
         shapes = [(form.rank, form.d_in), *zip((sum(map(thin_rank, own)) for own in terms), form.widths, strict=True)]
         starts = list(accumulate((blocks_in(rows * width, 64) * 64 for rows, width in shapes), initial=0))
         slot = setting.workspace.reserve(form.dtype, lambda args: starts[-1])
@@ -172,9 +174,10 @@ def runs(terms: Sequence[Thin], *, of_a: bool, reads_factors: bool) -> Iterator[
         return skipped or bool(of_a and term.dropout) or bool(reads_factors and term.factor(of_a).table)
 
     run: list[Thin] = []
+    most = _JOINED_RANKS if reads_factors else _JOINED_GRADIENT_RANKS
     for term in terms:
         if run:
-            fits = run[-1].end == term.column and term.end - run[0].column <= _JOINED_RANKS
+            fits = run[-1].end == term.column and term.end - run[0].column <= most
             if not fits or stays_apart(run[-1]) or stays_apart(term):
                 yield run
                 run = []

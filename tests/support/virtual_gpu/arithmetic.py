@@ -41,9 +41,17 @@ _PLAIN = {
 }
 
 
-@instruction(*_PLAIN, allows="rn")
+@instruction(*_PLAIN, allows="rn|s16x2")
 def _plain(statement):
-    return elementwise(statement, _PLAIN[statement.name])
+    function = _PLAIN[statement.name]
+    if "s16x2" not in statement.modifiers:
+        return elementwise(statement, function)
+
+    def by_halves(a, b):
+        low, high = (function((a >> by).astype(np.int16), (b >> by).astype(np.int16)) for by in (0, 16))
+        return high.astype(np.uint32) << 16 | low.astype(np.uint16)
+
+    return elementwise(statement, by_halves, ["b32", "b32"], "b32")
 
 
 _ROUGH = {"ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal, "rsqrt": lambda a: a**-0.5, "sqrt": np.sqrt}
