@@ -69,7 +69,9 @@ def lora_grads(setting: Setting, grads: Sequence[LoRAGrad]) -> tuple[list[Launch
             waits = grad.joined.dropout is not None and setting.overlaps_products
             job = _Job(PerToken(grad.wide, width), grad.joined, own, stride, columns, ranks, tiles.tokens, waits)
             jobs.append((job, blocks_in(width, columns) * blocks_in(rank, ranks)))
-        return setting.launch(lora_grads_kernel, jobs, tiles._replace(tokens=tile), by_sample=by_sample)
+        launch = setting.launch(lora_grads_kernel, jobs, tiles._replace(tokens=tile), by_sample=by_sample)
+        # Two programs of eight warps then fit on a multiprocessor. Left to choose, `ptxas` may take a few more.
+        return replace(launch, options=setting.at_most(128) if by_sample and tiles.warps == 8 else {})
 
     return [setting.tunable(build, setting.tiles("lora_grads"))], sums
 
