@@ -23,6 +23,15 @@ from m2a.wrapper.scope import Binding, Frame, within
 from m2a.wrapper.separation import separation_of
 
 _OPTIONS = ("record_timestamps", "progress_bar", "warmup")
+# Continuous batching ignores these settings, or gives their processors none of a request's earlier tokens.
+_NEUTRAL = {
+    **dict.fromkeys(("num_beams", "repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("stop_strings", "max_time", "bad_words_ids", "sequence_bias", "begin_suppress_tokens")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "force_words_ids", "constraints", "dola_layers")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config")),
+    **dict.fromkeys(("penalty_alpha", "token_healing", "output_scores", "output_logits"), 0),
+}
 _REQUEST = re.compile(r"req_(\d+)(__child#\d+)*|__warmup_.*")
 
 
@@ -183,8 +192,14 @@ def _generation(given: GenerationConfig, settings: dict[str, Any]) -> Generation
     generation = copy.deepcopy(given)
     if unused := generation.update(**settings):
         raise TypeError(f"generate_batch has no setting {min(unused)!r}; expected attribute_ids or a generation's")
-    if (generation.num_beams or 1) > 1:
-        raise ValueError("continuous batching has no beam search; use generate, or num_beams=1")
+    for name, neutral in _NEUTRAL.items():
+        if (value := getattr(generation, name, None)) not in (None, neutral, []):
+            raise ValueError(
+                f"continuous batching cannot follow {name}={value!r:.60}, which is set in this call or in the "
+                f"generation config; use generate, or pass {name}=None"
+            )
+    if generation.max_new_tokens is None:
+        raise ValueError("pass max_new_tokens: continuous batching ignores max_length, and would fill its cache")
     return generation
 
 

@@ -191,7 +191,11 @@ def test_a_failure_in_the_batching_thread_is_raised():
         (lambda model: together(model, [[5], []], IDS[:2]), r"prompt 1 is \[\]"),
         (lambda model: together(model, ids=None, user_ids=[1] * 7), "user_ids"),
         (lambda model: together(model, max_tokens=3), "no setting 'max_tokens'"),
-        (lambda model: together(model, num_beams=2), "no beam search"),
+        (lambda model: together(model, num_beams=2), "cannot follow num_beams=2"),
+        (lambda model: together(model, min_new_tokens=3), "cannot follow min_new_tokens=3"),
+        (lambda model: together(model, stop_strings=["."]), "cannot follow stop_strings"),
+        (lambda model: together(model, forced_eos_token_id=0), "cannot follow forced_eos_token_id=0"),
+        (lambda model: together(model, max_new_tokens=None, max_length=30), "pass max_new_tokens"),
         (lambda model: together(model, persistent_manager=True), "persistent_manager"),
         (lambda model: model.init_continuous_batching(), "use model.generate_batch"),
         (lambda model: model.continuous_batching_context_manager(), "use model.generate_batch"),
@@ -206,6 +210,15 @@ def test_a_failure_in_the_batching_thread_is_raised():
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(language_model())
+
+
+def test_a_penalty_of_the_checkpoints_is_not_dropped_in_silence():
+    model = language_model()
+    expected = alone(model, PROMPTS[:1], IDS[:1])
+    model.generation_config.repetition_penalty = 3.0
+    with pytest.raises(ValueError, match="pass repetition_penalty=None"):
+        together(model)
+    assert together(model, PROMPTS[:1], IDS[:1], repetition_penalty=None, min_length=0) == expected
 
 
 def test_a_request_of_unknown_origin_gets_nobodys_ids():
