@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from m2a.wrapper import weights
-from m2a.wrapper.config import M2AConfig
+from m2a.wrapper.config import M2AConfig, as_list
 from m2a.wrapper.default_targets import matches
 from m2a.wrapper.from_peft import PLAIN_STARTS
 from m2a.wrapper.layers import AdaptedLayer
 from m2a.wrapper.pretrained import name_of
 from m2a.wrapper.structure import modules_of
-from m2a.wrapper.targets import widths
+from m2a.wrapper.targets import ALL_LINEAR, widths
 from m2a.wrapper.to_peft import CONFIG_NAME, PREFIX, WEIGHTS_NAME
 
 # Settings that are read here, or that do not change what a saved LoRA computes. Any other must be empty, so that a
@@ -124,12 +124,12 @@ def _read(path: Path, layers: Mapping[str, Any]) -> _Folder:
     if not shapes:
         raise ValueError(f"its {WEIGHTS_NAME} holds no LoRA")
 
-    ranks, scales, targets = {}, {}, settings.get("target_modules")
+    ranks, scales = {}, {}
     for name in dict.fromkeys(key.rsplit(".", 2)[0] for key in shapes):
         if name not in layers:
             raise ValueError(f"it adapts {name}, and the backbone has no such linear layer, so it is another model's")
-        if targets and not (re.fullmatch(targets, name) if isinstance(targets, str) else matches(name, targets)):
-            raise ValueError(f"it has factors for {name}, which is not among its target_modules")
+        if setting := _leaving_out(name, settings):
+            raise ValueError(f"it has factors for {name}, which PEFT would ignore because of its {setting}")
         rank, alpha = _of(name, settings, "r", "rank_pattern"), _of(name, settings, "lora_alpha", "alpha_pattern")
         d_in, d_out = widths(layers[name])
         stored, expected = [shapes.get(f"{name}.lora_{each}.weight") for each in "AB"], [[rank, d_in], [d_out, rank]]
@@ -155,6 +155,22 @@ def _settings(path: Path) -> dict[str, Any]:
         reason = _REASONS.get(unusual[0], "only a plain LoRA on linear layers can be an id's")
         raise ValueError(f"it has {unusual[0]}={settings[unusual[0]]!r:.80}, and {reason}")
     return settings
+
+
+def _leaving_out(layer: str, settings: dict[str, Any]) -> str | None:
+    """Return the setting by which the layer is no target, if there is one."""
+
+    def named(patterns: Any) -> bool:
+        return bool(re.fullmatch(patterns, layer)) if isinstance(patterns, str) else matches(layer, patterns or ())
+
+    targets, blocks = settings.get("target_modules"), settings.get("layers_to_transform")
+    if named(settings.get("exclude_modules")):
+        return "exclude_modules"
+    if matches(layer, ["lm_head"]) if targets == ALL_LINEAR else targets and not named(targets):
+        return "target_modules"
+    if blocks in (None, []) or isinstance(targets, str) or layer in (targets or ()):
+        return None
+    return None if set(map(str, as_list(blocks))) & set(layer.split(".")) else "layers_to_transform"
 
 
 def _of(layer: str, settings: dict[str, Any], name: str, by_pattern: str) -> Any:

@@ -68,6 +68,12 @@ def test_each_id_gives_pefts_logits_and_comes_back_out(family, tmp_path):
     assert_same(back(tokens()).logits, expected["ann"], 1e-5)
 
 
+def test_all_linear_may_be_saved_as_that_word(tmp_path):
+    expected = save(tmp_path, target_modules="all-linear")
+    edit(tmp_path, target_modules="all-linear")
+    assert_same(load(tmp_path)(tokens(), attribute_ids={"user": ["ann"] * 4}).logits, expected, 1e-5)
+
+
 def test_settings_change_no_logit(tmp_path):
     expected = save(tmp_path, r=2)
     model = load(tmp_path, fine_rank=4, fine_scale=3.0, fine_targets="all-linear", coarse_targets=["up_proj"])
@@ -109,7 +115,9 @@ def rewrite(folder, change):
         (lambda folder: edit(folder, use_a_later_variant=True), "use_a_later_variant=True"),
         (lambda folder: edit(folder, r=4), "its settings and this backbone need"),
         (lambda folder: edit(folder, lora_alpha=None), "its lora_alpha for .* is None"),
-        (lambda folder: edit(folder, target_modules=["q_proj"]), "v_proj, which is not among its target_modules"),
+        (lambda folder: edit(folder, target_modules=["q_proj"]), "v_proj, which PEFT .* its target_modules"),
+        (lambda folder: edit(folder, exclude_modules=["v_proj"]), "v_proj, which PEFT .* its exclude_modules"),
+        (lambda folder: edit(folder, layers_to_transform=0), r"layers\.1\..* its layers_to_transform"),
         (lambda folder: rewrite(folder, lambda all_: dict(list(all_.items())[1:])), r"are \[None, "),
         (lambda folder: rewrite(folder, lambda all_: {key: each / 0 for key, each in all_.items()}), "not finite"),
     ],
