@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from m2a.cli import options
 from m2a.data.writing import replacing_files, writing_to
-from m2a.runs.folder import RUN_FILE, claimed, is_writer, write_json
+from m2a.runs.folder import claimed, is_writer, write_json
 
 if TYPE_CHECKING:
     from m2a.runs.run import Run
@@ -37,11 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if (args.out / RUN_FILE).exists():
-        raise ValueError(f"{args.out} holds a run, with the rows of all its ids; export to a folder of its own")
-    with claimed(args.out, overwrite=args.overwrite):
-        from m2a.wrapper.to_peft import CONFIG_NAME
+    from m2a.wrapper.to_peft import CONFIG_NAME, check_folder
 
+    check_folder(args.out)
+    with claimed(args.out, overwrite=args.overwrite):
         trained = options.load_run(args, mmap=True)
         chosen = _chosen(args.ids, trained.columns.attributes, trained.model.m2a_config.multi_valued)
         if not is_writer():

@@ -10,10 +10,9 @@ from transformers.pytorch_utils import Conv1D
 
 from m2a.wrapper import weights
 from m2a.wrapper.compat import offload_hook
-from m2a.wrapper.config import M2AConfig
 from m2a.wrapper.layers import AdaptedLayer
 from m2a.wrapper.origin import MERGED
-from m2a.wrapper.targets import find_head
+from m2a.wrapper.targets import find_output
 from m2a.wrapper.views import View
 from m2a.wrapper.weights import Slot
 from m2a.wrapper.wrapping import is_quantised, unwrap
@@ -32,7 +31,10 @@ def merge(backbone: Any, view: View, head: list[str]) -> Any:
                 "Save the adapters, load them on a plain copy of the backbone, and merge that"
             )
     merged, bias = weights.plain_copy(backbone), view.bias
-    outputs = [] if bias is None or not bias.any() else [_output_layer(merged, head, len(bias))]
+    outputs = [] if bias is None or not bias.any() else [merged.get_submodule(find_output(merged, head))]
+    outputs = [getattr(layer, "base", layer) for layer in outputs]
+    if outputs and outputs[0].bias is None:
+        raise ValueError(f"cannot merge the logit bias: {type(merged).__name__}'s head has no bias to hold it")
     changes = [Slot(layer.base, "weight") for layer in _adapted(merged)] + [Slot(layer, "bias") for layer in outputs]
     if weights.any_tied(merged, changes):
         weights.untie(merged)
@@ -54,15 +56,6 @@ def merge(backbone: Any, view: View, head: list[str]) -> Any:
 
 def _adapted(backbone: nn.Module) -> list[Any]:
     return [module for module in backbone.modules() if isinstance(module, AdaptedLayer)]
-
-
-def _output_layer(backbone: nn.Module, head: list[str], labels: int) -> nn.Linear:
-    head = head or find_head(backbone, M2AConfig())  # A head that is frozen can hold the bias too.
-    layers = [each for name in head for each in backbone.get_submodule(name).modules()]
-    outputs = [layer for layer in layers if isinstance(layer, nn.Linear) and layer.out_features == labels]
-    if len(outputs) != 1 or outputs[0].bias is None:
-        raise ValueError(f"cannot merge the logit bias: {type(backbone).__name__}'s head has no bias to hold it")
-    return outputs[0]
 
 
 def _add(slot: Slot, delta: Tensor, path: str) -> None:

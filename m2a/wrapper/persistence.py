@@ -13,11 +13,14 @@ from torch import Tensor, nn
 from m2a.wrapper import checkpoint, hub, merging, peft_folders, resuming, saving, to_peft, weights, wrapping
 from m2a.wrapper.checkpoint import Checkpoint, Description, Frozen
 from m2a.wrapper.compat import plain_name, preparing_for_fsdp, uncompiled
+from m2a.wrapper.config import M2AConfig
 from m2a.wrapper.from_peft import is_peft
 from m2a.wrapper.id_names import IdNames
 from m2a.wrapper.origin import Origin, is_first_rank
 from m2a.wrapper.parts import Parts
 from m2a.wrapper.pretrained import name_of
+from m2a.wrapper.structure import is_under
+from m2a.wrapper.targets import find_head
 
 _NOT_GIVEN: Any = object()
 
@@ -185,13 +188,20 @@ class Persistence(Parts):
         """
         view, config = self._view(attribute_ids), self.m2a_config
         to_peft.check_ids(attribute_ids, self._names)
-        backbone, writes = uncompiled(self.backbone), is_first_rank() or not weights.has_shards(self)
-        trained = {name.removeprefix("backbone.") for name in self._kept()}
-        settings, tensors = to_peft.lora_of(backbone, config, view, self._plan.head, trained)
+        if attribute_ids is not None:
+            to_peft.check_folder(Path(folder))
+        backbone, sharded, kept = uncompiled(self.backbone), weights.has_shards(self), self._kept()
+        writes = is_first_rank() or not sharded
+        frozen = set(self._origin.frozen(self, kept, every_rank=True, writes=writes))
+        # A head that never trained may still have been drawn at random. Sharded, only one rank would know of it.
+        head = [] if sharded else [f"backbone.{path}" for path in find_head(backbone, M2AConfig())]
+        kept |= {name for name in frozen if is_under(name, head)}
+        changed = {name.removeprefix("backbone.") for name in kept}
+        settings, tensors = to_peft.lora_of(backbone, config, view, self._plan.head, changed)
         if writes:
             to_peft.write(Path(folder), settings, tensors)
         to_peft.warn_of_limits(settings, config)
-        if frozen := self._origin.frozen(self, self._kept(), every_rank=True, writes=writes):
+        if frozen := frozen - kept:
             warnings.warn(
                 f"{min(frozen)} is not as in the backbone's checkpoint, and a LoRA cannot hold it. "
                 "Load the export on a backbone that has the same values, or use merge()",

@@ -140,6 +140,19 @@ def find_head(model: Any, config: M2AConfig) -> list[str]:
     return head + [name for name in structure.modules_of(model) if name == f"{model.base_model_prefix}.pooler"]
 
 
+def find_output(model: Any, head: Sequence[str]) -> str:
+    """Return the layer that gives a classifier's logits. It need not be in `head`, which is what trains."""
+    head, labels = [*head, *find_head(model, M2AConfig())], model.config.num_labels
+    layers = _linear(structure.modules_of(model))
+    found = [name for name, layer in layers.items() if structure.is_under(name, head) and widths(layer)[1] == labels]
+    found = [name.removesuffix(".base") for name in found]
+    # With as many classes as the model is wide, a pooler has that many outputs too.
+    found = [name for name in found if matches(name, ("classifier", "score", "out_proj"))] or found
+    if len(found) != 1:
+        raise ValueError(f"cannot place the logit bias: {len(found)} layers of the head have {labels} outputs")
+    return found[0]
+
+
 def find_groups(model: nn.Module, targets: Sequence[Target]) -> list[list[str]]:
     """Return the names of layers that are expected to share an input. A wrong guess wastes work, and is not wrong."""
     modules, by_name, groups = structure.modules_of(model), {target.name: target for target in targets}, []

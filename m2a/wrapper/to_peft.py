@@ -4,7 +4,6 @@ import json
 import shutil
 import warnings
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,28 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from m2a.wrapper import heads, weights
+from m2a.wrapper import checkpoint, heads, weights
 from m2a.wrapper.config import LISTS, M2AConfig, active_attributes, as_list
 from m2a.wrapper.default_targets import matches
 from m2a.wrapper.id_names import IdNames
 from m2a.wrapper.least_rank import as_one_lora
 from m2a.wrapper.structure import ancestors, is_under, modules_of
-from m2a.wrapper.targets import find_head, widths
+from m2a.wrapper.targets import find_output, widths
 from m2a.wrapper.views import View
 from m2a.wrapper.wrapping import is_classifier
 
 CONFIG_NAME, WEIGHTS_NAME, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # what its max_lora_rank may be
+_VLLM_MOST = 512  # its highest max_lora_rank
 # SGLang stacks each of these groups into one matrix. It fills in zeros for the last name, and needs the others.
 _STACKED = (("q_proj", "v_proj", "k_proj"), ("gate_proj", "up_proj"))
 
 Factors = dict[str, tuple[Tensor, Tensor]]
+
+
+def check_folder(folder: Path) -> None:
+    """One id's export is made to be handed on."""
+    if (folder / checkpoint.CONFIG_NAME).exists():
+        raise ValueError(f"{folder} holds a saved model, with the rows of all its ids; export to a folder of its own")
 
 
 def check_ids(given: Any, names: IdNames) -> None:
@@ -56,21 +61,21 @@ def check_ids(given: Any, names: IdNames) -> None:
 
 @torch.no_grad()
 def lora_of(
-    backbone: Any, config: M2AConfig, view: View, head: list[str], trained: Collection[str]
+    backbone: Any, config: M2AConfig, view: View, head: list[str], changed: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Return PEFT's settings and tensors. Under FSDP2 every rank must call this.
 
     Args:
-        trained: the names in the backbone of all tensors that may have trained
+        changed: the names in the backbone of the tensors that its checkpoint would not give, and the export must
     """
     if config.train_backbone:
         raise ValueError("this model is not a LoRA, as its whole backbone trains (train_backbone). Use merge() instead")
     modules: dict[str, Any] = modules_of(backbone)
     dtype = torch.promote_types(heads.compute_dtype(backbone), torch.float32)
     factors = {name: _factors(name, terms, modules[name], dtype) for name, terms in view.terms.items()}
-    output = _output_layer(backbone, config) if view.bias is not None and view.bias.any() else None
+    output = find_output(backbone, head) if view.bias is not None and view.bias.any() else None
 
-    whole, tensors = _whole_modules(backbone, [*head, *filter(None, [output])], trained, view)
+    whole, tensors = _whole_modules(backbone, [*head, *filter(None, [output])], changed, view)
     for name in [name for name in factors if is_under(name, whole)]:  # PEFT puts no LoRA on a module that it saves.
         a, b = factors.pop(name)
         weight, change = tensors[f"{name}.weight"], (b @ a).T if _is_transposed(modules[name]) else b @ a
@@ -98,7 +103,7 @@ def lora_of(
     if hasattr(backbone, "generate") and not backbone.config.is_encoder_decoder:
         settings["task_type"] = "CAUSAL_LM"
     elif is_classifier(backbone) and whole:  # For this task, PEFT expects to find all modules of these names saved.
-        expected = [name for name in modules if matches(name, ("classifier", "score"))]
+        expected = [name for name in modules if matches(name, ("classifier", "score", "pre_classifier"))]
         settings["task_type"] = "SEQ_CLS" if all(is_under(name, whole) for name in expected) else None
     settings |= {
         "base_model_name_or_path": backbone.config.name_or_path or None,
@@ -123,10 +128,10 @@ def write(folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor]) ->
 
 
 def warn_of_limits(settings: dict[str, Any], config: M2AConfig) -> None:
-    if settings["r"] > VLLM_RANKS[-1]:
+    if settings["r"] > _VLLM_MOST:
         remedy = "a smaller fine_rank or rank" if config.fine_kind == "lora" else "kron_side=4 (--kron-side 4)"
         warnings.warn(
-            f"the exported LoRA has rank {settings['r']}. PEFT loads it, but vLLM takes at most {VLLM_RANKS[-1]}; "
+            f"the exported LoRA has rank {settings['r']}. PEFT loads it, but vLLM takes at most {_VLLM_MOST}; "
             f"for a lower rank, train with {remedy}",
             stacklevel=3,
         )
@@ -150,28 +155,18 @@ def _is_transposed(layer: Any) -> bool:
     return isinstance(getattr(layer, "base", layer), Conv1D)
 
 
-def _output_layer(backbone: Any, config: M2AConfig) -> str:
-    """Return the layer that gives a classifier's logits, whether or not it trains."""
-    head, labels = find_head(backbone, replace(config, head_modules=None)), backbone.config.num_labels
-    linear = {name: each for name, each in modules_of(backbone).items() if isinstance(each, nn.Linear)}
-    found = [name for name, each in linear.items() if is_under(name, head) and each.out_features == labels]
-    if len(found) != 1:
-        raise ValueError(f"cannot export the logit bias: {len(found)} layers of the head have {labels} outputs")
-    return found[0].removesuffix(".base")
-
-
 def _whole_modules(
-    backbone: Any, head: list[str], trained: Collection[str], view: View
+    backbone: Any, head: list[str], changed: Collection[str], view: View
 ) -> tuple[list[str], dict[str, Tensor]]:
-    """Return the modules to save whole, and their tensors: the head, what else has trained, and what is tied to it."""
-    slots, changed = {}, set()
+    """Return the modules to save whole, and their tensors: the head, what else has changed, and what is tied to it."""
+    slots, saved = {}, set()
     for name, slot in weights.slots(backbone, aliases=True).items():
-        if name in trained:
-            changed.add(id(slot.tensor))
+        if name in changed:
+            saved.add(id(slot.tensor))
         layer = next((path for path in ancestors(name) if path in view.terms), None)
         if layer is None or name.startswith(f"{layer}.base."):
             slots[name if layer is None else layer + name.removeprefix(f"{layer}.base")] = slot
-    paths = dict.fromkeys([*head, *(ancestors(name)[0] for name, slot in slots.items() if id(slot.tensor) in changed)])
+    paths = dict.fromkeys([*head, *(ancestors(name)[0] for name, slot in slots.items() if id(slot.tensor) in saved)])
     whole = [path for path in paths if paths.keys().isdisjoint(ancestors(path))]
     return whole, {name: slot.read().cpu() for name, slot in slots.items() if is_under(name, whole)}
 

@@ -89,7 +89,7 @@ def test_an_export_replaces_another_only_when_asked_and_never_joins_a_run(run, t
     assert json.loads((tmp_path / "m2a_export.json").read_text())["ids"] == {"user": ["NA"]}
     assert m2a("export", run, "--id", "user=7", "--out", run, "--overwrite") == 1
     errors = capsys.readouterr().err
-    assert "add --overwrite" in errors and "holds a run, with the rows of all its ids" in errors
+    assert "add --overwrite" in errors and "holds a saved model, with the rows of all its ids" in errors
 
 
 def test_names_may_hold_equals_signs():

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.saved_samples import shaken
-from support.tiny_models import randomise, tiny_model, tokens
+from support.tiny_models import randomise, tiny_model, tokens, wrap
 from support.wrapped_models import IDS, assert_same, wrapped
+from transformers import AutoModelForSequenceClassification
 
 import m2a
 
@@ -70,6 +71,7 @@ def test_one_user_at_side_4(family, task, rank, tmp_path):
         ("bert", "classification", {"logit_bias": True, "multi_valued": ["item"]}, {"user": [1], "item": [[0, 2]]}),
         ("roberta", "classification", {"logit_bias": True, "fine_kind": "lora"}, ANN),
         ("distilbert", "classification", {"logit_bias": True, "unknown": "mean"}, ANN),
+        ("distilbert", "classification", {"logit_bias": True, "head_modules": []}, ANN),
         ("albert", "classification", {"without_attributes": ["item"], "unknown": "random"}, {"user": [0]}),
         ("gpt2", "clm", {"fine_kind": "lora"}, ANN),
         ("gpt2", "clm", {"head_modules": ["lm_head"], "kron_side": 2}, ANN),
@@ -88,6 +90,32 @@ def test_whatever_else_has_trained_is_saved_whole(tmp_path):
             parameter.requires_grad_().add_(0.3)
     settings = assert_peft_agrees(model, tiny_model("gpt2", "clm"), tmp_path)
     assert settings["modules_to_save"] == ["transformer.h.0.ln_1", "transformer.h.0.attn.c_attn"]
+
+
+@pytest.mark.parametrize(("labels", "head"), [(3, ["pooler"]), (24, ["pooler"]), (24, None)])
+def test_the_logit_bias_finds_the_output_layer_whatever_trains_and_however_wide_it_is(labels, head, tmp_path):
+    model = wrap(tiny_model("bert", num_labels=labels), logit_bias=True, head_modules=head)
+    assert_peft_agrees(model, tiny_model("bert", num_labels=labels), tmp_path)
+    with model.use_ids(ANN):
+        assert_same(model.merge(ANN)(tokens()).logits, model(tokens()).logits)
+
+
+@pytest.mark.filterwarnings("error:.*a LoRA cannot hold")
+@pytest.mark.parametrize(("task", "saved"), [("mlm", ["bert.pooler.dense", "classifier"]), ("classification", None)])
+def test_a_frozen_head_is_saved_if_the_checkpoint_lacks_it(task, saved, tmp_path):
+    tiny_model("bert", task).save_pretrained(tmp_path / "backbone")
+    first, second = (AutoModelForSequenceClassification.from_pretrained(tmp_path / "backbone") for _ in range(2))
+    model = randomise(m2a.get_m2a_model(first, m2a.M2AConfig.independent({"user": 2})))
+    assert assert_peft_agrees(model, second, tmp_path / "out", {"user": [1]})["modules_to_save"] == saved
+
+
+def test_one_id_is_not_exported_beside_the_rows_of_all(tmp_path):
+    model = wrapped()
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="with the rows of all its ids"):
+        model.export_peft(tmp_path, ANN)
+    assert not list(tmp_path.glob("adapter_*"))
+    model.export_peft(tmp_path)  # Release 0.1.0 allowed this.
 
 
 def test_a_half_precision_backbone_gives_the_same_factors(tmp_path):
