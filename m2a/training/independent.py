@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from m2a import M2AModel, create_optimizer
+from m2a import M2AModel
 from m2a.rows.gradients import scale_rows
 from m2a.training.objective import IGNORE, Batch
 from m2a.training.trainer import M2ATrainer
@@ -28,7 +28,7 @@ class IndependentTrainer(M2ATrainer):
     """An `M2ATrainer` in which no id's result depends on another's data. It takes `M2AConfig.independent`.
 
     An id gets the gradient of the mean loss of its own samples in a step, and AdamW's update, with `weight_decay`. An
-    id that is absent from a step does not move. The schedule of learning rates, and any early stopping, are shared.
+    id that is absent from a step does not move. Learning rates, early stopping and random draws are shared.
     """
 
     def __init__(self, model: M2AModel, *args: Any, **kwargs: Any) -> None:
@@ -50,22 +50,8 @@ class IndependentTrainer(M2ATrainer):
         self._within = _WithinEachId(model)
         self.add_callback(self._within)
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        if self.optimizer is None:
-            recipe = self.recipe
-            self.optimizer = create_optimizer(
-                self._m2a,
-                lr=self.args.learning_rate,
-                table_lr=recipe.table_lr,
-                bias_lr=recipe.bias_lr,
-                table_decay=self.args.weight_decay,
-                shrinkage=recipe.shrinkage,
-                id_counts=self._id_counts() if recipe.shrinkage else None,
-                betas=(self.args.adam_beta1, self.args.adam_beta2),
-                eps=self.args.adam_epsilon,
-                second_moment="number",
-            )
-        return self.optimizer
+    def _row_settings(self) -> dict[str, Any]:
+        return {"table_decay": self.args.weight_decay, "second_moment": "number"}
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> Any:
         batches, counts = super().get_batch_samples(epoch_iterator, num_batches, device)

@@ -244,8 +244,13 @@ class M2ATrainer(Trainer):
                 betas=(self.args.adam_beta1, self.args.adam_beta2),
                 eps=self.args.adam_epsilon,
                 row_wise=recipe.row_wise,
+                **self._row_settings(),
             )
         return self.optimizer
+
+    def _row_settings(self) -> dict[str, Any]:
+        """Return a subclass's further arguments for `create_optimizer`."""
+        return {}
 
     def _id_counts(self) -> dict[str, Tensor] | None:
         if not (self._attributes and isinstance(self.data_collator, M2ACollator) and has_length(self.train_dataset)):

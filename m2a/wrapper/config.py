@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 STORAGES = ("table", "projected")
 FINE_KINDS = ("kron", "lora")
 UNKNOWN = ("general", "mean", "random")
-LISTS = (list, tuple, set, frozenset)  # in which a sample may have several ids
 
 
 @dataclass
@@ -194,9 +193,14 @@ def _check_linear(setting: str, refused: bool) -> None:
         )
 
 
+def is_list(value: Any) -> bool:
+    """Tell a sample's several ids from one name."""
+    return isinstance(value, Collection) and not isinstance(value, (str, bytes, Mapping))
+
+
 def check_single_names(attribute: str, names: list[Any]) -> None:
     """A multi-valued attribute's ids are declared one by one. A sample's list would become a name of its own."""
-    if lists := [name for name in names if isinstance(name, LISTS)]:
+    if lists := [name for name in names if isinstance(name, Iterable) and not isinstance(name, str)]:
         raise TypeError(f"attribute {attribute!r} has the id {lists[0]!r:.80}; expected each of its ids on its own")
 
 

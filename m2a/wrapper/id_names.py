@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from m2a.wrapper.config import LISTS, M2AConfig, as_list, check_choice, check_single_names
+from m2a.wrapper.config import M2AConfig, as_list, check_choice, check_single_names, is_list
 
 MOST_IDS = 1024  # in one sample's list. Every other sample of its batch is padded to as many.
 _LISTS = "For lists of ids, name the attribute in M2AConfig(multi_valued=...)"
@@ -44,7 +44,7 @@ class IdNames:
         """Return [samples, slots]: each sample's known ids, and then −1."""
         if attribute not in self.config.multi_valued:
             return torch.tensor(self.look_up(attribute, values), dtype=torch.int64).unsqueeze(1)
-        given = [value if isinstance(value, LISTS) else [value] for value in as_list(values)]
+        given = [value if is_list(value) else [value] for value in as_list(values)]
         numbers = iter(self.look_up(attribute, [name for names in given for name in names]))
         lists = [sorted(set(islice(numbers, len(names))) - {-1}) for names in given]
         slots = max([1, *map(len, lists)])
@@ -66,7 +66,7 @@ class IdNames:
             if name is not None and not (isinstance(name, Integral) and -1 <= int(name) < count):
                 raise ValueError(
                     f"attribute {attribute!r} was given as a count, so its ids are -1 and 0 to {count - 1}; "
-                    f"got {given!r}. {_LISTS if isinstance(given, LISTS) else 'To use names, list them in M2AConfig'}"
+                    f"got {given!r}. {_LISTS if is_list(given) else 'To use names, list them in M2AConfig'}"
                 )
             numbers.append(-1 if name is None or name in self.removed[attribute] else int(name))
         return numbers

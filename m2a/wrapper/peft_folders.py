@@ -19,11 +19,11 @@ from m2a.wrapper import weights
 from m2a.wrapper.config import M2AConfig, as_list
 from m2a.wrapper.default_targets import matches
 from m2a.wrapper.from_peft import PLAIN_STARTS
-from m2a.wrapper.layers import AdaptedLayer
 from m2a.wrapper.pretrained import name_of
 from m2a.wrapper.structure import modules_of
 from m2a.wrapper.targets import ALL_LINEAR, widths
 from m2a.wrapper.to_peft import CONFIG_NAME, PREFIX, WEIGHTS_NAME
+from m2a.wrapper.wrapping import check_unwrapped
 
 # Settings that are read here, or that do not change what a saved LoRA computes. Any other must be empty, so that a
 # variant which PEFT gains later is refused too.
@@ -88,8 +88,7 @@ def read(backbone: nn.Module, given: Any, *, allow_other_backbone: bool) -> LoRA
     ((attribute, paths),) = given.items()
     if not paths or None in paths:
         raise ValueError(f"attribute {attribute!r} needs one or more folders, and a name for each")
-    if any(isinstance(module, AdaptedLayer) for module in backbone.modules()):
-        raise ValueError("the model is already wrapped, as wrapping changes it in place; load or copy a fresh one")
+    check_unwrapped(backbone)
     layers = {name: each for name, each in modules_of(backbone).items() if isinstance(each, (nn.Linear, Conv1D))}
     folders = {}
     for name, path in paths.items():

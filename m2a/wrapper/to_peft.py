@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from m2a.wrapper import checkpoint, heads, weights
-from m2a.wrapper.config import LISTS, M2AConfig, active_attributes, as_list
+from m2a.wrapper.config import M2AConfig, active_attributes, as_list, is_list
 from m2a.wrapper.default_targets import matches
 from m2a.wrapper.id_names import IdNames
 from m2a.wrapper.least_rank import as_one_lora
@@ -43,7 +43,7 @@ def check_ids(given: Any, names: IdNames) -> None:
     if isinstance(given, Mapping):
         for attribute, column in given.items():
             (value,) = as_list(column)
-            own = list(value) if isinstance(value, LISTS) else [value]
+            own = list(value) if is_list(value) else [value]
             if names.existing(attribute, [name for name in own if name not in (None, -1)]):
                 known.add(attribute)
     elif given is not None and config.attributes:

@@ -38,8 +38,7 @@ def make_plan(backbone: Any, config: M2AConfig, targets: list[Target] | None = N
             f"the model is a {type(backbone).__name__}; expected a Hugging Face model. "
             "m2a_kernels.M2ALinear adapts other modules"
         )
-    if any(isinstance(module, AdaptedLayer) for module in backbone.modules()):
-        raise ValueError("the model is already wrapped, as wrapping changes it in place; load or copy a fresh one")
+    check_unwrapped(backbone)
     if config.logit_bias and not is_classifier(backbone):
         raise ValueError(f"logit_bias needs a model for sequence classification, not a {type(backbone).__name__}")
     if config.train_backbone and getattr(backbone, "is_quantized", False):
@@ -52,6 +51,11 @@ def make_plan(backbone: Any, config: M2AConfig, targets: list[Target] | None = N
     targets = find_targets(backbone, config) if targets is None else targets
     labels: Any = backbone.config.num_labels if config.logit_bias else 0  # type: ignore[union-attr]
     return Plan(targets, find_head(backbone, config), row_width(targets, config), labels)
+
+
+def check_unwrapped(backbone: nn.Module) -> None:
+    if any(isinstance(module, AdaptedLayer) for module in backbone.modules()):
+        raise ValueError("the model is already wrapped, as wrapping changes it in place; load or copy a fresh one")
 
 
 def is_classifier(backbone: nn.Module) -> bool:

@@ -49,6 +49,7 @@ def test_the_tensor_form():
     for genres in (
         [["war", "drama", "war"], "comedy", None],
         [{"war", "drama"}, ("comedy", "new", None), []],
+        [{"war": 0.9, "drama": 0.1}.keys(), {1: "comedy"}.values(), range(0)],
         pd.Series([np.array(["drama", "war"]), ["comedy"], float("nan")]),
     ):
         assert model.encode_ids(genre=genres, user=["bo", "cy", None]).tolist() == expected
@@ -172,6 +173,7 @@ def test_bad_lists_are_refused():
     for ids, error, message in [
         ({"user": [["ann", "bo"]]}, TypeError, "multi_valued"),
         ({"genre": [[["war"]]]}, TypeError, "each of its ids on its own"),
+        ({"genre": [map(str.strip, ["war "])]}, TypeError, "each of its ids on its own"),
         (torch.tensor([[[0, 1], [0, 1]]]), ValueError, "several ids of 'user'"),
         (torch.tensor([[[0, 4], [0, -1]]]), ValueError, r"attribute_ids\[0, 0, 1\] is 4"),
         (torch.zeros(1, 2, 0, dtype=torch.int64), ValueError, "slots"),
