@@ -79,10 +79,6 @@ class Setting:
         """Whether a product may still be running when its loop's next step begins: see `blocks.completed`."""
         return self.chip.arch == 90 and not INTERPRETED
 
-    def at_most(self, registers: int) -> dict[str, Any]:
-        """Return the compiler's option for a thread's registers."""
-        return {"maxnreg": registers} if self.chip.vendor == "cuda" else {}
-
     def tiles(self, kernel: str) -> Tiles:
         return fixed_tiles(kernel, self.chip, self.dtype)
 

@@ -69,9 +69,7 @@ def lora_grads(setting: Setting, grads: Sequence[LoRAGrad]) -> tuple[list[Launch
             waits = grad.joined.dropout is not None and setting.overlaps_products
             job = _Job(PerToken(grad.wide, width), grad.joined, own, stride, columns, ranks, tiles.tokens, waits)
             jobs.append((job, blocks_in(width, columns) * blocks_in(rank, ranks)))
-        launch = setting.launch(lora_grads_kernel, jobs, tiles._replace(tokens=tile), by_sample=by_sample)
-        # Two programs of eight warps then fit on a multiprocessor. Left to choose, `ptxas` may take a few more.
-        return replace(launch, options=setting.at_most(128) if by_sample and tiles.warps == 8 else {})
+        return setting.launch(lora_grads_kernel, jobs, tiles._replace(tokens=tile), by_sample=by_sample)
 
     return [setting.tunable(build, setting.tiles("lora_grads"))], sums
 
@@ -119,6 +117,8 @@ def _partial(args, JOB: tl.constexpr, part, tile, first, count, TILE: tl.constex
 @triton.jit
 def _store(args, PARTIAL: tl.constexpr, total, row, column, rank):
     """Store the ranks of `total` that are one term's."""
+    if PARTIAL.copies > 1:  # Dividing a number that may be negative takes more registers.
+        rank = tl.where((rank >= 0) & (rank < PARTIAL.columns), rank, PARTIAL.columns)
     offsets, within = place(PARTIAL, column, rank)
     tl.store(
         args.memory[PARTIAL.slot] + row + offsets, total, within & ((rank >= 0) & (rank < PARTIAL.columns))[None, :]

@@ -76,7 +76,7 @@ def reduce(setting: Setting, sums: Sequence[Sum]) -> list[Launch]:
 
     # One warp needs no barrier to search the ids, or to add up its rows.
     tiles = Tiles(0, 0, 0, 1, 1)
-    options = setting.at_most(128)  # Left to choose, `ptxas` spills to reach 80.
+    options = {"maxnreg": 128} if setting.chip.vendor == "cuda" else {}  # Left to choose, `ptxas` spills to reach 80.
     return [Launch(reduce_kernel, _Plan(tuple(sums), setting.boundaries), programs, tiles, options)]
 
 
