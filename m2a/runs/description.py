@@ -29,7 +29,7 @@ class RunDescription:
     tokenizer: dict[str, str]
 
     def write(self, folder: Path) -> None:
-        """Write format 1 if it can hold the run, so that earlier releases read it too."""
+        """Write format 1 if it can hold the run, so that a program that reads this file sees no change."""
         parts, version = asdict(self) | {"settings": self.settings.flat()}, 1
         for part, later in (("columns", LATER_COLUMNS), ("settings", LATER_SETTINGS)):
             for name, value in later.items():

@@ -1,4 +1,4 @@
-"""Run folders of format version 1 keep their meaning. Those in format_1/ stand for users' files: never remake them."""
+"""Run folders keep their meaning. Those in format_1/ and format_2/ stand for users' files: never remake them."""
 
 import json
 from pathlib import Path
@@ -12,6 +12,7 @@ from support.tiny_runs import m2a
 from support.wrapped_models import assert_same
 
 from m2a import load
+from m2a.runs.description import RunDescription
 from m2a.runs.run import Run
 from m2a.runs.settings import Machine
 
@@ -35,11 +36,12 @@ def contents(folder):
     return run, len(config["labels"]), config["config"], load_file(folder / config["weights"])
 
 
-@pytest.mark.parametrize("family", RUNS)
-def test_a_saved_run_gives_the_predictions_that_it_gave_when_written(family, tmp_path):
-    folder, backbone = SAVED / f"{family}-{RUNS[family]}", fixed_backbone(family, tmp_path / "backbone")
+@pytest.mark.parametrize("sample", ["1/bert-projected", "1/gpt2-table", "2/bert-lists", "2/bert-lora"])
+def test_a_saved_run_gives_the_predictions_that_it_gave_when_written(sample, tmp_path):
+    folder = SAVED.parent / f"format_{sample}"
+    backbone = fixed_backbone(folder.name.split("-")[0], tmp_path / "backbone")
     expected = pd.read_csv(folder / "expected.csv", dtype={"user": str}, keep_default_na=False)
-    expected[["user", "item", "text"]].to_csv(tmp_path / "in.csv", index=False)
+    expected.filter(["user", "item", "text", "genre"]).to_csv(tmp_path / "in.csv", index=False)
     assert m2a("predict", folder, tmp_path / "in.csv", "--model", backbone, "--out", tmp_path / "out.csv") == 0
     actual = pd.read_csv(tmp_path / "out.csv", dtype={"user": str}, keep_default_na=False)
     pd.testing.assert_frame_equal(actual, expected, rtol=0, atol=1e-4)
@@ -52,6 +54,14 @@ def test_saving_it_again_writes_the_same_keys_and_tensors(family, tmp_path):
     (*actual, tensors), (*expected, saved) = contents(tmp_path / "again"), contents(folder)
     assert actual == expected
     assert_same(tensors, saved, 0)
+
+
+@pytest.mark.parametrize("name", ["bert-lists", "bert-lora"])
+def test_a_description_of_format_2_is_written_again_as_it_was(name, tmp_path):
+    folder = SAVED.parent / "format_2" / name
+    RunDescription.read(folder).write(tmp_path)
+    again, saved = (json.loads((each / "run.json").read_text()) for each in (tmp_path, folder))
+    assert again == saved and saved["format_version"] == 2
 
 
 def test_it_loads_in_python_with_the_class_names_that_only_its_description_has(tmp_path):
