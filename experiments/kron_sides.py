@@ -105,7 +105,10 @@ def _averaged(seeds: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def report(args: argparse.Namespace) -> None:
-    """Each dev row's loss is averaged over the seeds that both a line's trials and the paper's have finished."""
+    """Each dev row's loss is averaged over the seeds that both a line's trials and the paper's have finished.
+
+    The standard error is over rows, so it misses a seed's luck on all of them. The last column shows that.
+    """
     from experiments import records
 
     finished = _finished(args)
@@ -117,15 +120,16 @@ def report(args: argparse.Namespace) -> None:
                 continue
             own, rival = ([finished[Trial(name, *each, seed)] for seed in seeds] for each in (key, usual))
             mean, groups = _averaged(own), own[0]["groups"]
-            loss, by_seed = mean["losses"].mean(), [np.mean(result["losses"]) for result in own]
+            loss = mean["losses"].mean()
+            leads = [np.mean(a["losses"]) - np.mean(b["losses"]) for a, b in zip(own, rival, strict=True)]
             figure = records.percent(mean["hits"], groups) if "hits" in mean else f"{math.exp(loss):.2f}"
             lead = "" if key == usual else records.paired(mean, _averaged(rival), groups)
-            spread = f"{np.ptp(by_seed):.3f}" if len(seeds) > 1 else ""
-            rows.append([str(key[0]), f"{key[1] or ''}", str(len(seeds)), figure, f"{loss:.3f}", spread, lead])
+            spread = f"{min(leads):+.3f} to {max(leads):+.3f}" if lead and len(seeds) > 1 else ""
+            rows.append([str(key[0]), f"{key[1] or ''}", str(len(seeds)), figure, f"{loss:.3f}", lead, spread])
         print(f"`{name}`, {len(groups):,} dev rows\n")
         figure = "Perplexity" if name == "commits" else "Accuracy (%)"
-        header = ["Side", "Tables' rate", "Seeds", figure, "Log-loss", "Its range over seeds"]
-        records.print_table([*header, f"Minus the paper's at {rates[0]}"], rows)
+        header = ["Side", "Tables' rate", "Seeds", figure, "Log-loss", f"Minus the paper's at {rates[0]}"]
+        records.print_table([*header, "The same, seed by seed"], rows)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -35,7 +35,7 @@ SETTINGS = {
     "commits": Settings(storage="table", logit_bias=False, lr=2e-3, batch_size=64, max_length=64).changed(hide_rate=0),
     "critics": Settings(),
 }
-_DEV_ROWS_A_BATCH = 128
+_DEV_ROWS_A_BATCH = 64  # Their logits fit in the memory that a training step has cached, of which workers have little.
 
 
 @dataclass

@@ -33,6 +33,17 @@ def test_a_run_cut_short_has_a_whole_comparison_and_goes_on_from_there(folder, c
     assert table.count("\n|") == 2 * (2 + 5) and "nan" not in table
 
 
+def test_the_report_pairs_rows_and_seeds(tmp_path, capsys):
+    losses = {("paper", 0): [1, 1, 3], ("paper", 1): [2, 2, 4], (4, 0): [1, 1, 6], (4, 1): [2, 2, 13], (4, 2): [9] * 3}
+    lines = (
+        json.dumps({"trial": ["commits", side, 3e-3, seed], "limit": None, "losses": own, "groups": [0, 1, 2]})
+        for (side, seed), own in losses.items()
+    )
+    (tmp_path / kron_sides.RESULTS_FILE).write_text("\n".join(lines))
+    kron_sides.main(["--out", str(tmp_path), "--report"])
+    assert "| 4 | 0.003 | 2 | 64.50 | 4.167 | +2.000 ± 2.000 | +1.000 to +3.000 |" in capsys.readouterr().out
+
+
 def test_a_rows_loss_is_the_language_models_own(folder):
     task = side_trials.Task("commits", folder, str(folder / "gpt2"), "fp32", 9)
     rows = [task.tokenizer(f"[SEP] {text} [SEP]", return_tensors="pt").input_ids for text in task.dev_texts]
