@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", type=Path, help="labelled rows of the new ids, with the run's columns")
     options.add_destination(parser)
     options.add_encoding(parser)
-    options.add_list_separator(parser, "the run's")
+    options.add_list_separator(parser)
     flags.add_settings(parser, Settings(), _OWN, reworded=_OWN)
     flags.add_settings(parser, Settings(), _INHERITED, reworded=_INHERITED, show_defaults=False)
     options.add_machine(parser, training=True)
@@ -31,7 +31,8 @@ def run(args: argparse.Namespace) -> int:
         table = read_rows(args.data, trained.columns.all, encoding=args.encoding, part="train")
         changes = flags.given(args, Settings())
         changes.pop("model", None)  # This flag says where the run's own backbone is.
-        report = adapt_run(trained, table, options.machine_from(args), **changes)
+        reader = options.with_separator(trained, args.list_separator)
+        report = adapt_run(reader, table, options.machine_from(args), **changes)
         trained.save(args.out, report)
     added = ", ".join(f"{count} of {options.printable(name)}" for name, count in report["added_ids"].items())
     print(f"Fitted new ids ({added}) on {report['rows']['train']} rows. Saved to {args.out}.")

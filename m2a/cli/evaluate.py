@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--by", metavar="COLUMN", help="also score each group of this column")
     options.add_encoding(parser)
-    options.add_list_separator(parser, "the run's")
+    options.add_list_separator(parser)
     options.add_view(parser)
     options.add_machine(parser, training=False)
 

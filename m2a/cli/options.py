@@ -16,7 +16,7 @@ def add_encoding(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", default="utf-8", help="of the text files, such as cp1252 (default: utf-8)")
 
 
-def add_list_separator(parser: argparse.ArgumentParser, default: str) -> None:
+def add_list_separator(parser: argparse.ArgumentParser, default: str = "the run's") -> None:
     parser.add_argument(
         "--list-separator", metavar="TEXT", help=f"between a multi-valued cell's ids, such as '|' (default: {default})"
     )
@@ -75,17 +75,19 @@ def load_run(args: argparse.Namespace, *, mmap: bool = False) -> "Run":
     from m2a.runs.run import Run
 
     allowed = args.allow_other_backbone
-    run = Run.load(args.run, machine_from(args), backbone=args.model, mmap=mmap, allow_other_backbone=allowed)
-    if (separator := getattr(args, "list_separator", None)) is not None:
-        run.columns = replace(run.columns, list_separator=separator)
-    return run
+    return Run.load(args.run, machine_from(args), backbone=args.model, mmap=mmap, allow_other_backbone=allowed)
+
+
+def with_separator(run: "Run", separator: str | None) -> "Run":
+    """Return a run with the same model, for a file that has another separator. `run` keeps its own."""
+    return run if separator is None else replace(run, columns=replace(run.columns, list_separator=separator))
 
 
 def load_for_prediction(args: argparse.Namespace) -> tuple["Run", tuple[str, ...]]:
     """Return the run that `add_run` and `add_view` describe, and the attributes to hide."""
     import torch
 
-    run = load_run(args, mmap=True)
+    run = with_separator(load_run(args, mmap=True), args.list_separator)
     for name in args.hide:
         if name not in run.columns.attributes:
             raise ValueError(f"--hide {name}: the run's attributes are {list(run.columns.attributes)}")

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the table to write: .csv, .tsv, .json, .jsonl, .parquet or .xlsx",
     )
     options.add_encoding(parser)
-    options.add_list_separator(parser, "the run's")
+    options.add_list_separator(parser)
     options.add_view(parser)
     options.add_machine(parser, training=False)
 

@@ -24,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--unlabelled", type=Path, help="more rows, for the LM loss alone")
     options.add_columns(parser)
     parser.add_argument(
-        "--attribute", action="append", default=[], metavar="COLUMN", help="ids that get adapters; may be repeated"
+        "--attribute",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="ids that get adapters; may be repeated. For lists of ids, use --multi-valued",
     )
     parser.add_argument(
         "--multi-valued",
@@ -33,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="an attribute of which a row has a list of ids, such as genres; may be repeated",
     )
-    options.add_list_separator(parser, "lists are JSON or Parquet")
+    options.add_list_separator(parser, "none, for lists in JSON or Parquet")
     options.add_encoding(parser)
     options.add_destination(parser)
     parser.add_argument("--resume", action="store_true", help="go on with an unfinished run")
@@ -58,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     preset = PRESETS[args.preset]
     changes = flags.given(args, preset)
     columns, settings = _columns(args), preset.changed(**changes)
-    refuse_idle(settings, changes)
+    refuse_idle(settings, changes, None if columns.attributes else "--attribute")
     check_lists(columns, settings)
     with claimed(args.out, overwrite=args.overwrite, resume=args.resume):
         report = _train(args, columns, settings)

@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"[+-]?(\d++([.,]\d*+)?|[.,]\d++)([eE][+-]?\d++)?")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 # Among numbers these mean "no label". Among words, "none" may well be a class.
 _MISSING = frozenset({"na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "–", "—", "?"})
+_HALF_OPEN = re.compile(r"\([^,]++,[^,\]]++\]|\[[^,]++,[^,)]++\)")
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
 
@@ -100,8 +101,9 @@ class Labels:
         spellings: dict[str, str] = {}
         values = _label_cells(table, column)
         counts = Counter(filter(None, values))
-        for cell in counts:
-            _refuse_list(table, values, cell)
+        if not any(map(_HALF_OPEN.fullmatch, counts)):  # Beside (5,10], as R's cut writes bins, [0,5] is a bin too.
+            for cell in counts:
+                _refuse_list(table, values, cell)
         for cell, _ in counts.most_common():
             spellings.setdefault(label_key(cell), cell if _number(cell) is None else label_key(cell))
         if len(spellings) > MAX_CLASSES:

@@ -20,7 +20,13 @@ Names = tuple[str, ...]
 USUAL_SEPARATOR = re.compile("[,;|]")
 _PYTHON_CHARACTERS = 65_536  # Python's parser takes hundreds of bytes for each.
 # A bracket and a quote, or several things in one pair of brackets. `[deleted]` and `(no genres listed)` are ids.
-_LIKE_A_LIST = re.compile(r"""[\[({]\s*+['"]|[\[{][^\[\]{},;|\s]*+[,;|\s][^\[\]{}]*+[\]}]\Z|\[\[""")
+_LIKE_A_LIST = re.compile(
+    r"""(?:[\[{]|c?\()\s*+['"] | \[\[
+    | [\[{] [^\[\]{},;|\s]*+ [,;|\s] [^\[\]{}]*+ [\]}] \Z
+    | c?\( [^(),]*+ , [^()]*+ \) \Z  # A tuple, or a vector of R.
+    """,
+    re.VERBOSE,
+)
 
 
 def as_items(cell: str) -> list[Any] | None:

@@ -88,7 +88,8 @@ def make_table(
 def from_frame(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     """Return a user's own DataFrame as a table of text. Messages call it `name`."""
     values = frame.astype(object).where(frame.notna(), None).itertuples(index=False)
-    rows = ([as_text(value) for value in row] for row in values)
+    # pandas reads a list of Parquet as an array.
+    rows = ([as_text(cell.tolist() if isinstance(cell, np.ndarray) else cell) for cell in row] for row in values)
     return make_table(enumerate(rows, 1), [str(column) for column in frame.columns], name, "row")
 
 

@@ -190,9 +190,8 @@ def _prepare(
     max_length = min(settings.max_length, longest_input(backbone, tokenizer))
     settings = settings.changed(model=locate(settings.model), max_length=max_length)
     if settings.recipe.table_lr is None and settings.recipe.row_wise:
-        settings = settings.changed(
-            table_lr=settings.lr if settings.fine_kind == "lora" else TABLE_LR[settings.storage]
-        )
+        rate = settings.lr if settings.fine_kind == "lora" else TABLE_LR[settings.storage]
+        settings = settings.changed(table_lr=rate)
 
     labelled = is_labelled(labels.encode(train, columns.label))
     unused, recipe = 0, settings.recipe

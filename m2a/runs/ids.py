@@ -98,11 +98,8 @@ def warn_of_strangers(model: M2AModel, attribute: str, names: Sequence[Names]) -
 
 def warn_of_unsplit(model: M2AModel, attribute: str, unknown: Iterable[str]) -> None:
     """Notice a file whose lists have another separator than the run's."""
-    if attribute not in model.m2a_config.multi_valued:
-        return
-    present = set(model.m2a_config.attributes[attribute])
-    for name in unknown:
-        if (mark := USUAL_SEPARATOR.search(name)) and name[: mark.start()].strip() in present:
+    for name in unknown if attribute in model.m2a_config.multi_valued else ():
+        if mark := USUAL_SEPARATOR.search(name):
             logger.warning(
                 "the unknown %r %r may be a list; if so, give --list-separator %r", attribute, name[:60], mark[0]
             )

@@ -145,10 +145,7 @@ class Settings:
         in_recipe = {field.name: changes.pop(field.name) for field in fields(M2ARecipe) if field.name in changes}
         if "without_attribute" in changes:
             changes["without_attribute"] = tuple(changes["without_attribute"])
-        if (self.fine_kind, changes.get("fine_kind")) == (
-            "kron",
-            "lora",
-        ):  # A preset's storage and rate do not suit it.
+        if self.fine_kind == "kron" and changes.get("fine_kind") == "lora":  # A preset's values do not suit it.
             changes.setdefault("storage", "table")
             in_recipe.setdefault("table_lr", None)
         return replace(self, recipe=replace(self.recipe, **in_recipe), **changes)
@@ -160,11 +157,17 @@ class Settings:
         return values | recipe
 
 
-def refuse_idle(settings: Settings, given: Collection[str]) -> None:
-    """Refuse a setting that the user gave, and that the others leave without effect."""
-    if "fine_rank" in given and settings.fine_kind != "lora":
+def refuse_idle(settings: Settings, given: Collection[str], lacking: str | None) -> None:
+    """Refuse a setting that the others leave without effect. With no ids, `lacking` is the flag that gives some."""
+    lora, side = settings.fine_kind == "lora", settings.kron_side and settings.coarse != "kron"
+    if (lora or side) and (lacking or not settings.fine):
+        remedy = f"it needs {lacking}" if lacking else "leave out --no-fine"
+        raise ValueError(f"{'--fine-kind lora' if lora else '--kron-side'} shapes an id's own adapter, so {remedy}")
+    if "fine_rank" in given and not lora:
         raise ValueError("--fine-rank is the rank of an id's LoRA, so it needs --fine-kind lora; or use --kron-side")
-    if "kron_side" in given and settings.kron_side and "kron" not in (settings.fine_kind, settings.coarse):
+    if "id_dim" in given and lora:
+        raise ValueError("--id-dim is the size of an id's embedding, and --fine-kind lora has none; use --fine-rank")
+    if side and lora:
         raise ValueError("--kron-side shapes a Kronecker product, and --fine-kind lora has none; use --fine-rank")
 
 

@@ -72,7 +72,5 @@ def split_options(options: dict[str, Any]) -> tuple[Method, Settings, Machine]:
     if (weights := method.get("entropy_weight")) is not None:
         method["entropy_weight"] = (weights,) if isinstance(weights, Real) else tuple(dict.fromkeys(weights))
     settings = TRANSFER.changed(**training)
-    refuse_idle(settings, training)
-    if (settings.kron_side or settings.fine_kind == "lora") and not method.get("task_attribute"):
-        raise ValueError("--kron-side and --fine-kind shape a task's own adapter, so they need --task-attribute")
+    refuse_idle(settings, training, None if method.get("task_attribute") else "--task-attribute")
     return Method(**method), settings, Machine(**machine)

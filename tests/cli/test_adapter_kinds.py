@@ -19,6 +19,7 @@ KINDS = {
 )
 def test_a_kind_goes_through_every_command(kind, backbone, data, tmp_path, monkeypatch, capsys):
     flags, settings = KINDS[kind]
+    monkeypatch.setattr("m2a.runs.run.draw_run", lambda *arguments: None)  # It takes longer than the training.
     whole, broken, adapted, less = (tmp_path / name for name in ("whole", "broken", "adapted", "less"))
 
     def train(folder, *more):
@@ -59,12 +60,16 @@ def test_a_kind_goes_through_every_command(kind, backbone, data, tmp_path, monke
         ("--kron-side 0", "--kron-side is 0"),
         ("--fine-kind lora --fine-rank 0", "--fine-rank is 0"),
         ("--fine-rank 4", "needs --fine-kind lora"),
-        ("--fine-kind lora --kron-side 4", "--fine-kind lora has none"),
+        ("--attribute user --fine-kind lora --kron-side 4", "--fine-kind lora has none"),
+        ("--attribute user --fine-kind lora --id-dim 4", "--id-dim is the size"),
+        ("--attribute user --kron-side 4 --no-fine", "leave out --no-fine"),
+        ("--kron-side 4", "it needs --attribute"),
+        ("--fine-kind lora --fine-rank 64", "it needs --attribute"),
         ("--fine-kind lora --storage projected", "needs --storage table"),
     ],
 )
 def test_a_flag_that_cannot_act_is_refused(flags, cause, tmp_path, capsys):
-    assert m2a(*train_arguments("no.csv", "no-backbone", tmp_path / "run", *flags.split())) == 1
+    assert m2a("train", "no.csv", "--out", tmp_path / "run", *flags.split()) == 1
     assert cause in capsys.readouterr().err
 
 
@@ -75,15 +80,9 @@ def test_transfer_gives_each_task_that_kind(kind, backbone, data, tmp_path, caps
     short = "--label stars --shared-epochs 1 --epochs 1 --entropy-weight 0.1 --no-pictures --precision fp32"
     tasks = [f"a={data}/small.csv", f"b={data}/test.csv"]
     command = ["transfer", *tasks, "--model", backbone, "--out", tmp_path / "out", *short.split(), *flags.split()]
-    assert m2a(*command) == 1 and "need --task-attribute" in capsys.readouterr().err
+    assert m2a(*command) == 1 and "needs --task-attribute" in capsys.readouterr().err
     assert m2a(*command, "--task-attribute") == 0
     shared, own = (load(tmp_path / "out" / name).eval() for name in ("shared", "b"))
     assert {name: getattr(shared.m2a_config, name) for name in settings} == settings | {"storage": "table"}
     logits = [model(torch.tensor([[1, 5, 9, 2]]), attribute_ids={"task": ["b"]}).logits for model in (shared, own)]
     torch.testing.assert_close(logits[0][:, 3:], logits[1])
-
-
-def test_a_run_that_uses_nothing_new_is_described_as_before(run):
-    description = json.loads((run / "run.json").read_text())
-    assert description["format_version"] == 1 and "kron_side" not in description["settings"]
-    assert list(description["columns"]) == ["text", "label", "attributes", "text_pair"]

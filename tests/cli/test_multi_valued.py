@@ -77,14 +77,16 @@ def test_predict_gives_the_models_own_answer_from_any_spelling(listed, tmp_path,
     for arguments in ([saved(table, tmp_path / "a.csv")], [other, "--list-separator", ";"]):
         assert m2a("predict", listed, *arguments, "--out", tmp_path / "out.csv") == 0
         np.testing.assert_allclose(pd.read_csv(tmp_path / "out.csv")["p_2"], expected, atol=1e-5)
-    assert "--list-separator ';'" in scores(capsys, listed, other)[1]
+    for unsplit in (other, saved(table.assign(genre=[["new", "fun"]] * 12), tmp_path / "c.csv", ";")):
+        assert "--list-separator ';'" in scores(capsys, listed, unsplit)[1]
 
 
 def test_adapt_adds_a_lists_new_ids_and_remove_takes_one_out_of_its_lists(listed, tmp_path, capsys):
     table = films(40, 3, ("dull", "farm", "new", "war"))
     table.at[0, "genre"] = [f"tag{n}" for n in range(MAX_IDS_A_CELL)]
-    path, adapted = saved(table, tmp_path / "new.csv"), tmp_path / "adapted"
-    assert m2a("adapt", listed, path, "--out", adapted, "--precision", "fp32", "--no-progress") == 0
+    path, adapted = saved(table, tmp_path / "new.csv", ";"), tmp_path / "adapted"
+    assert m2a("adapt", listed, path, "--out", adapted, "--precision", "fp32", "--list-separator", ";") == 0
+    assert json.loads((adapted / "run.json").read_text())["columns"]["list_separator"] == "|"
     report = json.loads((adapted / "metrics.json").read_text())
     assert report["added_ids"] == {"genre": 1 + MAX_IDS_A_CELL}
     assert report["rows"]["train"] == 1 + sum("new" in own for own in table["genre"])
@@ -97,7 +99,8 @@ def test_adapt_adds_a_lists_new_ids_and_remove_takes_one_out_of_its_lists(listed
     assert scores(capsys, tmp_path / "less", path)[0]["log_loss"] == pytest.approx(before, abs=1e-6)
 
 
-def test_an_undeclared_list_is_one_id(backbone, tmp_path, capsys):
+def test_an_undeclared_list_is_one_id(backbone, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("m2a.runs.run.draw_run", lambda *arguments: None)
     table = reviews(40).assign(item=[["farm", "housing"], ["farm"]] * 20)
     assert m2a(*train_arguments(saved(table, tmp_path / "a.jsonl"), backbone, tmp_path / "run", *QUICK)) == 0
     assert capsys.readouterr().err.count("--multi-valued 'item'") == 1

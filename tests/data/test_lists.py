@@ -4,7 +4,7 @@ import pytest
 from m2a.data.labels import Labels
 from m2a.data.limits import MAX_CELL_CHARACTERS, MAX_IDS_A_CELL
 from m2a.data.lists import check_separator, id_lists, warn_of_lists
-from m2a.data.tables import read_table
+from m2a.data.tables import from_frame, read_table
 
 
 def column(*values):
@@ -24,6 +24,7 @@ def column(*values):
         ("['a', \"it's\", 3, None]", ",", ("3", "a", "it's")),
         ("[deleted]", "|", ("[deleted]",)),
         ("[a]|[b]", "|", ("[a]", "[b]")),
+        ("(a),(b, c)", "|", ("(a),(b, c)",)),
         ("(no genres listed)", "|", ("(no genres listed)",)),
         *((cell, "|", ()) for cell in ("", " | ", "[]", "[null]")),
     ],
@@ -37,6 +38,7 @@ def test_a_cell_gives_its_distinct_ids(cell, separator, names):
     [
         *((cell, "inside its list") for cell in ('["a", ["b"]]', '[{"id": 1}]', "[('a', 1)]")),
         *((cell, "write it as JSON") for cell in ("['a' 'b']", "[1 2]", "[a, b]", "{a,b}", '["a", "b', '{"a": 1}')),
+        *((cell, "write it as JSON") for cell in ("(1, 2)", "(1,)", "('a',)", 'c("a", "b")', "c(1, 2)")),
         pytest.param("[" * 400_000 + "]" * 400_000, "write it as JSON", id="deep"),
         pytest.param("[" + "a," * (MAX_CELL_CHARACTERS // 3) + "]", "write it as JSON", id="wide"),
         pytest.param(",".join(map(str, range(MAX_IDS_A_CELL + 1))), "1,025 ids; the limit is 1,024", id="long"),
@@ -53,8 +55,8 @@ def test_every_format_gives_the_same_lists(tmp_path):
     table.to_parquet(tmp_path / "a.parquet")
     table.to_csv(tmp_path / "a.csv")
     table.to_excel(tmp_path / "a.xlsx", index=False)
-    for path in tmp_path.iterdir():
-        read = read_table(path, ["genre"])
+    frames = [from_frame(frame, "a frame") for frame in (table, pd.read_parquet(tmp_path / "a.parquet"))]
+    for read in (*frames, *(read_table(path, ["genre"]) for path in tmp_path.iterdir())):
         assert id_lists(read, "genre", None) == [("a", "b"), (), (), ("a",)]
         assert id_lists(read, "numbers", None) == [("1", "2"), (), (), ("1",)]
 
@@ -80,3 +82,8 @@ def test_a_list_is_no_label_unless_a_saved_run_has_it_as_a_class():
     with pytest.raises(ValueError, match="is a list"):
         Labels(("1", "2")).encode(table, "genre")
     assert Labels(("1", "2", "[1, 2]")).encode(table, "genre").tolist() == [0, 1, 2, 2]
+
+
+@pytest.mark.parametrize("bins", [("(5,10]", "[0,5]"), ("[0, 5)", "[5, 10]")])
+def test_a_closed_interval_among_half_open_ones_is_a_class(bins):
+    assert Labels.fit(column(*bins), "genre", "classification").names == bins
