@@ -46,6 +46,8 @@ def _lora(x: Tensor, term: LoRA, ids: Tensor | None, sample: Tensor, seed: Tenso
     if seed is not None and term.dropout > 0:
         keep = keep_mask(seed, x.shape[0] * x.shape[1], x.shape[2], term.dropout)
         x = torch.where(keep.view_as(x), x, 0)
+    if ids is not None and term.gate is not None:
+        ids = torch.where(term.gate != 0, ids, -1)  # A closed gate reads no row, as in the kernels.
     hidden = _product(x, term.a, ids, sample) * (term.scale / (1 - term.dropout))
     if ids is not None:
         hidden = torch.where(ids[sample, None, None] >= 0, hidden, 0)

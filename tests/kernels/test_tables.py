@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.spied_passes import after_each
 
-from m2a_kernels import Kron, m2a_linear
+from m2a_kernels import Kron, LoRA, m2a_adapters, m2a_linear
 from m2a_kernels.checks.accuracy import relative_error
 
 
@@ -53,3 +53,14 @@ def test_a_row_stride_past_32_bits(fast):
     kron = Kron(x.new_ones(1, 1), table, torch.tensor([1], device=fast.device))
     y = m2a_linear(x, x.new_zeros(8, 8), kron=[kron], backend=fast.backend)
     assert torch.equal(y, x) and torch.equal(torch.autograd.grad(y, x, x)[0], x)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_closed_gate_reads_no_row(backend):
+    x, a, b = torch.randn(2, 3, 8), torch.randn(2, 4, 8), torch.randn(2, 6, 4)
+    a[1] = b[1] = torch.nan
+    leaves = [tensor.requires_grad_() for tensor in (x, a, b)]
+    y = m2a_adapters(x, lora=[LoRA(a, b, gate=torch.tensor([2.0, 0.0]), ids=torch.tensor([0, 1]))], backend=backend)
+    expected = torch.stack([2 * x[0] @ a[0].T @ b[0].T, torch.zeros(3, 6)])
+    torch.testing.assert_close(y, expected)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), leaves), torch.autograd.grad(expected.sum(), leaves))
