@@ -8,7 +8,7 @@ def factor_shapes(d_in: int, d_out: int, side: int | None = None) -> tuple[int, 
 
     As in the M2A paper, q = m, so an id costs d_out numbers and c costs d_in. It is the largest common divisor of the
     widths that is at most `side`, or by default the square root of the narrower one: 768 features are read as 32×24.
-    One id's term has rank q², and up to a side of 8 it runs as a LoRA of that rank would.
+    One id's term has rank q². It runs as a LoRA of that rank if q is at most 8, and q² at most half of each width.
     """
     if d_in < 1 or d_out < 1:
         raise ValueError(f"d_in is {d_in} and d_out is {d_out}; expected both to be at least 1")
