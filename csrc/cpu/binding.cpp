@@ -62,7 +62,7 @@ const char* failure_of(const Work& work) {
 #define M2A_EXPORT extern "C" __attribute__((visibility("default")))
 
 // INTERFACE in m2a_kernels/backends/extension.py
-M2A_EXPORT int m2a_interface() { return 3; }
+M2A_EXPORT int m2a_interface() { return 4; }
 
 M2A_EXPORT int m2a_best_level() { return m2a::best_level(); }
 

@@ -90,4 +90,4 @@ STABLE_TORCH_LIBRARY_IMPL(m2a_cuda, CUDA, library) {
 extern "C" __attribute__((visibility("default"))) const char* m2a_cuda_probe() { return m2a::cuda::probe(); }
 
 // INTERFACE in m2a_kernels/backends/extension.py
-extern "C" __attribute__((visibility("default"))) int m2a_interface() { return 3; }
+extern "C" __attribute__((visibility("default"))) int m2a_interface() { return 4; }

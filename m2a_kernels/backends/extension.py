@@ -4,7 +4,7 @@ import ctypes
 from pathlib import Path
 
 # Raise it, here and in both binding.cpp files, whenever an operator's or a function's arguments change their meaning.
-INTERFACE = 3
+INTERFACE = 4
 
 
 def is_stale(library: Path | str) -> bool:
