@@ -89,6 +89,12 @@ def step_rows(results: Results) -> Iterator[list[str]]:
         yield [name, ms(times["m2a"]), *others, *(megabytes(peaks[key]) if peaks else "" for key in ("m2a", "peft"))]
 
 
+def serving_rows(results: Results) -> Iterator[list[str]]:
+    for name, case in results.get("serving", {}).items():
+        rivals = [relative(case[kind], rival) for kind in ("times", "step_ms") for rival in ("one lora", "peft")]
+        yield [name, ms(case["times"]["m2a"]), f"{case['tokens_per_second']['m2a']:,.0f}", *rivals]
+
+
 def train_rows(results: Results) -> Iterator[list[str]]:
     for name, run in results.get("train", {}).items():
         scores = [f"{run[key]:.1%}" if key in run else "" for key in ("dev_accuracy", "test_accuracy")]
@@ -158,6 +164,11 @@ def tables(results: Results) -> str:
                 "PEFT's, MB",
             ],
             step_rows(results),
+        ),
+        table(
+            "`generate_batch`",
+            ["Case", "M2A, ms", "Tokens a second", "Ours, one LoRA", "PEFT", "A step: ours, one LoRA", "A step: PEFT"],
+            serving_rows(results),
         ),
         table(
             "Training on a table",
