@@ -15,7 +15,8 @@ FORWARD = ", forward"
 
 @pytest.mark.parametrize("case", ON_GPU + GRID if torch.cuda.is_available() else GRID, ids=str)
 def test_layer(case, device, in_turns, record):
-    if case.dtype == torch.bfloat16 and device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported():
+    emulated = case.dtype == torch.bfloat16 and device.type == "cpu" and not torch.cpu._is_avx512_bf16_supported()
+    if emulated and not (case.side or case.lora_each):  # Those two are also compared with our own shared LoRA.
         pytest.skip("this CPU has no bf16 instructions")
     contenders = Contenders(case, device)
     steps = contenders.steps()

@@ -89,6 +89,7 @@ CASES = {
     "empty_segments": Case(48, (_GATED,), (0, 0), packed=True),
     "lora_tables": Case(48, (Output(40, (8, 3, 20, 5), gated=(2,), tables=("ab", "a", "b")),)),
     "lora_table_alone": Case(35, (Output(33, (3,), (), "none", tables=("ab",)),), frozen=("x", "a")),
+    "lora_table_gated": Case(48, (Output(40, (8,), gated=(0,), tables=("ab",)),)),
     "lora_table_large_rank": Case(48, (Output(48, (136,), (_SMALL,), tables=("ab",)),), frozen=("b",)),
     "narrow_odd_sides": Case(63, (Output(70, (), ((21, 3, 5, 14), (63, 1, 2, 35), (9, 7, 1, 70)), "none"),)),
     "narrow_beside_wide": Case(128, (Output(128, (8,), ((16, 8, 8, 16), (8, 16, 16, 8), (64, 2, 2, 64))),)),

@@ -23,11 +23,15 @@ _SHAPES = {
     "b": (_WIDTH, _RANK),
     "c": (_P, _P),
     "d": (3, _Q, _Q),
+    "a_table": (3, _RANK, _WIDTH),
+    "b_table": (3, _WIDTH, _RANK),
+    "c_narrow": (_Q, _P),
+    "d_narrow": (3, _P, _Q),
     "weight": (_WIDTH, _WIDTH),
     "bias": (_WIDTH,),
     "dy": (_TOKENS, _WIDTH),
 }
-_TRAINED = ("x", "a", "b", "c", "d")
+_TRAINED = ("x", "a", "b", "a_table", "b_table", "c", "d", "c_narrow", "d_narrow")
 _verdicts: dict[tuple[str, str, torch.dtype, str], str | None] = {}
 
 
@@ -71,11 +75,12 @@ def _call(values: dict[str, Tensor]) -> Call:
     """A packed batch with an empty segment, a repeated id, an unknown id, an unused row, a closed gate and dropout."""
     device = values["x"].device
     gate = torch.tensor([1, 1, 0, 0.5], dtype=torch.float32, device=device)
-    lora = LoRA(values["a"], values["b"], 0.5, 0.25, gate)
-    kron = Kron(values["c"], values["d"], torch.tensor([2, 0, -1, 2], device=device), 2.0)
+    ids = torch.tensor([2, 0, -1, 2], device=device)
+    lora = [LoRA(values["a"], values["b"], 0.5, 0.25, gate), LoRA(values["a_table"], values["b_table"], ids=ids)]
+    kron = [Kron(values["c"], values["d"], ids, 2.0), Kron(values["c_narrow"], values["d_narrow"], ids)]
     bounds = torch.tensor([0, 17, 17, 18, _TOKENS], dtype=torch.int32, device=device)
-    seeds = torch.tensor([0x1234_5678_9ABC_DEF0], device=device)
-    return Call(values["x"], [Projection(values["weight"], values["bias"], [lora], [kron])], bounds, seeds)
+    seeds = torch.tensor([0x1234_5678_9ABC_DEF0, 0], device=device)
+    return Call(values["x"], [Projection(values["weight"], values["bias"], lora, kron)], bounds, seeds)
 
 
 def _solve_exactly(values: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -92,7 +97,7 @@ def _solve(name: str, values: dict[str, Tensor], schedule: str) -> dict[str, Ten
     wanted = [slot for key in _TRAINED for slot, tensor in enumerate(tensors) if tensor is values[key]]
     passes, batch = load(name).Passes(Form(call, schedule, wanted)), batch_of(call.x, call.cu_seqlens, scalars)
     grads = [torch.full_like(values[key], torch.nan) for key in _TRAINED]
-    y, hidden = torch.full_like(values["dy"], torch.nan), call.x.new_empty(_TOKENS, _RANK)
+    y, hidden = torch.full_like(values["dy"], torch.nan), call.x.new_empty(_TOKENS, call.rank)
     passes.forward(batch, tensors, [y], hidden)
     passes.backward(batch, tensors, hidden, [values["dy"]], grads)
     results = {"y": y} | {f"d{key}": grad for key, grad in zip(_TRAINED, grads, strict=True)}

@@ -73,7 +73,10 @@ def backward(form: Form, setting: Setting, strides: dict[int, tuple[int, ...]]) 
     if dx is not None:
         output = Output(dx, form.d_in, sources=sources, lora=operands.join(every, g, of_a=True))
         steps += fill(setting, [output], fused=form.schedule == "inside", transposed=True)
-    launches, sums = lora_grads(setting, loras)
+    # With a table, a product's partial sums are kept for each sample. The others' would be large if they were.
+    launches, sums = lora_grads(setting, [grad for grad in loras if not any(grad.tables)])
+    gathered, gathered_sums = lora_grads(setting, [grad for grad in loras if any(grad.tables)])
+    launches, sums = launches + gathered, sums + gathered_sums
     for (dy, _), alike in krons.items():
         launch, own_sums = kron_grads(setting, 0, dy, alike)
         launches.append(launch)

@@ -51,7 +51,7 @@ def prepare(
 ) -> list[Launch]:
     """With `checked`, also assert on those tables' ids and on `cu_seqlens`."""
     checks = checked is not None and (bool(checked) or boundaries is not None)
-    if not copies and not checks:
+    if not copies and not gates and not checks:
         return []
     sizes = (
         blocks_in(copy.source.rows, RANKS.value) * blocks_in(copy.source.columns, COLUMNS.value) for copy in copies

@@ -47,7 +47,7 @@ def test_triton_passes_and_a_fault_in_inside_costs_only_that_schedule(monkeypatc
         ("forward", lambda batch, tensors, ys, hidden: 1 / 0, "raised ZeroDivisionError"),
         ("backward", lambda batch, tensors, hidden, dys, grads: grads[0].mul_(1.1), "dx differs"),
         ("backward", lambda batch, tensors, hidden, dys, grads: grads[1].neg_(), "da differs"),
-        ("backward", lambda batch, tensors, hidden, dys, grads: grads[4][1].fill_(torch.nan), "dd differs"),
+        ("backward", lambda batch, tensors, hidden, dys, grads: grads[6][1].fill_(torch.nan), "dd differs"),
     ],
 )
 def test_wrong_kernels_fail(host, name, damage, named):

@@ -16,6 +16,7 @@ from m2a_kernels.backends.triton.tiles import CHIPS, fixed_tiles
 from m2a_kernels.call import ProjectionShape
 from m2a_kernels.checks.accuracy import check_case, relative_error
 from m2a_kernels.checks.cases import Case, Output
+from m2a_kernels.checks.dry_run import launches_of
 from m2a_kernels.checks.problem import Target, make_problem, solve
 from m2a_kernels.entry import forget_plans
 
@@ -150,6 +151,12 @@ def test_narrow_terms_join_the_first_product_and_tables_share_its_loads():
     (forward,), (backward,) = (named("shrink", own)[0].plan.jobs for own in launches.values())
     assert [len(joined.terms) for joined in forward.products] == [4]
     assert [joined.table is not None for joined in backward.products] == [False, True, True, True]
+
+
+def test_shared_factors_of_a_high_rank_keep_no_sums_for_each_sample():
+    case = Case(48, (Output(48, (128,), ((12, 4, 4, 12),)),), (3, 3, 3))
+    plans = [launch.plan for name, launch, _ in launches_of(case, FP16, CHIPS["sm_90"], "auto") if "grads" in name]
+    assert [job.ranks for plan in plans if plan.by_sample for job in plan.jobs] == [16]
 
 
 def test_a_sample_longer_than_a_span_of_tokens():

@@ -56,7 +56,8 @@ def test_every_kernel_compiles_within_the_chips_limits(target, dtype, recipe):
 @compiling(90)
 def test_the_kernels_that_gather_compile_too(target):
     """`test_counts.py` holds them to the limits of sm_90."""
-    case = replace(RECIPES["bert_side_4"], outputs=(replace(RECIPES["bert_side_4"].outputs[0], tables=("ab",)),))
+    recipe = RECIPES["bert_side_4"]
+    case = replace(recipe, outputs=(replace(recipe.outputs[0], tables=("ab",)),))
     reports = list(check(case, torch.bfloat16, target, ["beside"]))
     assert len(reports) == 8 and not any(report.faults for report in reports), list(map(str, reports))
 
