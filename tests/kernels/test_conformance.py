@@ -40,11 +40,13 @@ def interpreted():
     """The interpreter is slow. `make test` runs each check in both schedules and both dtypes, but not in all pairs.
 
     *Inside* at the paper's shape takes ten times as long as most, and the emulator runs it in bf16 (`test_compiled`).
+    The `lora_table` and `narrow` cases cover what it does with thin terms.
     """
     for number, check in enumerate(CHECKS):
         for target in INTERPRETED:
             rare = (number + (target.dtype == FP16) + (target.schedule == "inside")) % 2
-            marks = [pytest.mark.exhaustive] * (rare or (check, target.schedule) == ("paper_shape", "inside"))
+            slow = target.schedule == "inside" and check.startswith(("paper_shape", "thin_"))
+            marks = [pytest.mark.exhaustive] * (rare or slow)
             yield pytest.param(target, check, id=f"{label(target)}-{check}", marks=marks)
 
 

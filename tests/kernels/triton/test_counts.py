@@ -146,7 +146,9 @@ def test_the_estimate_is_held_to_its_share_of_pefts():
     assert counts.time_misses("bert", [Operator("all", 0.86 * counts.peft_time("bert"))])
 
 
-@pytest.mark.parametrize("name", counts.BATCHES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * name.startswith("llama_")) for name in counts.BATCHES]
+)
 @compiling(90)
 def test_the_recipes_kernels_meet_the_targets(name):
     steps, batch, case = counts.count(name), counts.BATCHES[name], counts.RECIPES[name]
@@ -157,5 +159,5 @@ def test_the_recipes_kernels_meet_the_targets(name):
     misses = counts.kernel_misses(steps)
     if name == "bert_rank_128":  # LoRA's products are then GEMMs, whose tiles must read their operands again.
         misses = [miss for miss in misses if not re.search("(shrink|expand|lora_grads) has .* traffic", miss)]
-    misses += counts.time_misses(name, steps) if name == "llama" else []  # BERT's estimate is just over its share.
+    misses += counts.time_misses(name, steps)
     assert not misses, "\n".join([*misses, counts.markdown(counts.rows_of(name, steps))])

@@ -76,7 +76,10 @@ def test_a_race_planted_in_real_code():
         assert "overwrites" in find_races(cubin)[0]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+# `test_counts.py` scans the thin recipes' kernels too, but not those of *inside*.
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=[pytest.mark.exhaustive] * name.endswith(("_4", "_each"))) for name in RECIPES]
+)
 @compiling(90)
 def test_no_kernel_of_a_recipe_has_a_race(recipe):
     with_wgmma = set()
