@@ -46,7 +46,8 @@ def test_without_a_gpu_it_checks_the_cpu_backend_and_compiles(no_gpu, capsys):
     assert re.search(r"cuda +not available: there is no GPU", output)
     assert len(re.findall(r"cpu \w+ (?:beside|inside) +2 passed", output)) == 6
     assert "interpreting: None" in output and "no GPU kernel has run" in output
-    assert re.search(r"sm_\d+ +expand \(forward\) +\d+ +\d+ +2\d{4}" if cuda.library_path() else "not built", output)
+    listed = r"sm_\d+ +kron_and_shrink \(forward\) +\d+ +\d+ +3\d{4}"
+    assert re.search(listed if cuda.library_path() else "not built", output)
 
 
 def test_a_wrong_backend_fails(no_gpu, capsys):

@@ -135,6 +135,8 @@ def test_a_reserved_token_that_was_set_by_hand_comes_back_in_a_shortened_vocabul
     model = wrap(backbone)
     model.save_pretrained(tmp_path)
     assert frozen_shapes(tmp_path) == {"transformer.wte.weight": [1, 24]}
+    with pytest.warns(UserWarning, match=r"wte\.weight is not as in the backbone's checkpoint"):
+        model.export_peft(tmp_path / "lora")
     assert torch.equal(logits(m2a.load(tmp_path)), logits(model))
 
 
@@ -145,8 +147,9 @@ def test_a_part_that_the_checkpoint_lacked_comes_back(prepare, tmp_path):
     model.save_pretrained(tmp_path)
     assert frozen_shapes(tmp_path).keys() == {"bert.pooler.dense.weight", "bert.pooler.dense.bias"}
     assert not any("pooler" in key for key in model.state_dict())
-    with pytest.warns(UserWarning, match=r"pooler\.dense\.bias is not as in the backbone's checkpoint"):
-        model.export_peft(tmp_path / "lora")
+    model.export_peft(tmp_path / "lora")
+    exported = load_file(tmp_path / "lora" / "adapter_model.safetensors")
+    assert torch.equal(exported["base_model.model.bert.pooler.dense.weight"], backbone.bert.pooler.dense.weight)
     assert torch.equal(logits(m2a.load(tmp_path)), logits(model))
 
 

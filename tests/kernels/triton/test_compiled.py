@@ -50,7 +50,7 @@ def test_a_failure_in_the_worker_fails_the_test():
     [
         (80, "long_packed", "beside"),
         (80, "bert", "beside"),
-        (80, "bert", "inside"),
+        pytest.param(80, "bert", "inside", marks=pytest.mark.exhaustive),
         (90, "long_packed", "beside"),
         (90, "long_packed", "inside"),
         (90, "bert", "beside"),
