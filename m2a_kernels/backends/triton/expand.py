@@ -33,6 +33,11 @@ def expand(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
     """The outputs have no sources."""
 
     def build(tiles: Tiles) -> Launch:
+        terms = [joined for output in outputs for joined in output.lora]
+        # Large factors would be most of a short tile's traffic. Dropout needs the registers for a second accumulator.
+        large = any(sum(rank_steps(output, 4 * tiles.depth)) > 2 * tiles.depth for output in outputs)
+        if large and not any(joined.dropout for joined in terms):
+            tiles = tiles._replace(tokens=2 * tiles.tokens, warps=8, stages=min(tiles.stages, 2))
         jobs = []
         for output in outputs:
             columns, whole = block(output.width, tiles.width), rank_steps(output, 4 * tiles.depth)
@@ -41,7 +46,7 @@ def expand(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
             jobs.append((job, blocks_in(output.width, columns)))
         if all(job.resident for job, _ in jobs):
             tiles = tiles._replace(tokens=max(tiles.span, tiles.tokens))
-        by_sample = any(joined.table for output in outputs for joined in output.lora)
+        by_sample = any(joined.table for joined in terms)
         return setting.launch(expand_kernel, jobs, tiles, outputs, by_sample=by_sample)
 
     return [setting.tunable(build, setting.tiles("expand"))] if outputs else []
