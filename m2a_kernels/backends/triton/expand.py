@@ -34,14 +34,15 @@ def expand(setting: Setting, outputs: Sequence[Output]) -> list[Launch]:
 
     def build(tiles: Tiles) -> Launch:
         terms = [joined for output in outputs for joined in output.lora]
+        wholes = [rank_steps(output, 4 * tiles.depth) for output in outputs]
+        small = [sum(whole) <= 2 * tiles.depth for whole in wholes]
         # Large factors would be most of a short tile's traffic. Dropout needs the registers for a second accumulator.
-        large = any(sum(rank_steps(output, 4 * tiles.depth)) > 2 * tiles.depth for output in outputs)
-        if large and not any(joined.dropout for joined in terms):
+        if not all(small) and not any(joined.dropout for joined in terms):
             tiles = tiles._replace(tokens=2 * tiles.tokens, warps=8, stages=min(tiles.stages, 2))
         jobs = []
-        for output in outputs:
-            columns, whole = block(output.width, tiles.width), rank_steps(output, 4 * tiles.depth)
-            resident = sum(whole) <= 2 * tiles.depth and not any(joined.gated for joined in output.lora)
+        for output, whole, fits in zip(outputs, wholes, small, strict=True):
+            columns = block(output.width, tiles.width)
+            resident = fits and not any(joined.gated for joined in output.lora)
             job = _Job(output, tiles.tokens, columns, whole if resident else rank_steps(output, tiles.depth), resident)
             jobs.append((job, blocks_in(output.width, columns)))
         if all(job.resident for job, _ in jobs):
