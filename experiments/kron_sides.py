@@ -49,7 +49,7 @@ def trials() -> Iterator[Trial]:
 def _finished(args: argparse.Namespace) -> dict[Trial, dict[str, Any]]:
     path = args.out / RESULTS_FILE
     results = map(json.loads, path.read_text().splitlines() if path.is_file() else ())
-    return {Trial(*result["trial"]): result for result in results if result["limit"] == args.limit}
+    return {Trial(*result["trial"]): result for result in results if result["rows"] == [args.limit, args.every]}
 
 
 def _work(args: argparse.Namespace, trial: Trial) -> tuple[Trial, dict[str, Any] | str]:
@@ -58,7 +58,7 @@ def _work(args: argparse.Namespace, trial: Trial) -> tuple[Trial, dict[str, Any]
         from experiments.side_trials import loaded  # Only the workers wait for PyTorch to load.
 
         model = dict(zip(MODELS, args.models, strict=True))[trial.name]
-        task = loaded(trial.name, args.data, model, args.precision, args.limit)
+        task = loaded(trial.name, args.data, model, args.precision, args.limit, args.every)
         return trial, task.trial(trial.side, trial.rate, trial.seed, args.backend)
     except Exception:
         return trial, traceback.format_exc()
@@ -92,7 +92,8 @@ def run(args: argparse.Namespace) -> int:
             failed += 1
         else:
             with (args.out / RESULTS_FILE).open("a") as file:
-                print(json.dumps({"trial": trial, "limit": args.limit} | result, separators=(",", ":")), file=file)
+                line = {"trial": trial, "rows": [args.limit, args.every]} | result
+                print(json.dumps(line, separators=(",", ":")), file=file)
             losses = ", ".join(f"{loss:.4f}" for loss in result["loss_by_epoch"])
             note = f"dev loss {losses}; {result['seconds']} s on {result['backend']}"
         print(f"{time.monotonic() - start:4.0f} s", *trial, note, file=sys.stderr, flush=True)
@@ -141,6 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seconds", type=float, default=1e6, help="stop after this long")
     parser.add_argument("--trials", type=int, help="only the first so many; 10 are one whole comparison")
     parser.add_argument("--limit", type=int, help="only the first so many rows of each file")
+    parser.add_argument("--every", type=int, default=1, help="3 keeps every third author of commits")
     parser.add_argument("--precision", default="auto", help="as in m2a train")
     parser.add_argument("--backend", default="auto", help="as in m2a train")
     parser.add_argument("--report", action="store_true", help="print the tables, and train nothing")

@@ -60,13 +60,16 @@ class Part:
 class Task:
     """A data set on the device, with its pretrained backbone. `commits` is for a language model."""
 
-    def __init__(self, name: str, data: Path, model: str, precision: str, limit: int | None) -> None:
+    def __init__(self, name: str, data: Path, model: str, precision: str, limit: int | None, every: int) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new length.
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.settings, self.is_lm, self.dtype = SETTINGS[name], name == "commits", DTYPES[choose_precision(precision)]
         tables = [read_table(data / name / f"{part}.csv", ATTRIBUTES[name])[:limit] for part in ("train", "dev")]
+        if self.is_lm:
+            kept = sorted(set(tables[0]["author"]))[::every]
+            tables = [table[table["author"].isin(kept)] for table in tables]
         self.names = {attribute: sorted(set(cells(tables[0], attribute))) for attribute in ATTRIBUTES[name]}
         self.tokenizer, self.dev_texts = load_tokenizer(model), cells(tables[1], "text")
         if self.is_lm:

@@ -36,7 +36,7 @@ def test_a_run_cut_short_has_a_whole_comparison_and_goes_on_from_there(folder, c
 def test_the_report_pairs_rows_and_seeds(tmp_path, capsys):
     losses = {("paper", 0): [1, 1, 3], ("paper", 1): [2, 2, 4], (4, 0): [1, 1, 6], (4, 1): [2, 2, 13], (4, 2): [9] * 3}
     lines = (
-        json.dumps({"trial": ["commits", side, 3e-3, seed], "limit": None, "losses": own, "groups": [0, 1, 2]})
+        json.dumps({"trial": ["commits", side, 3e-3, seed], "rows": [None, 1], "losses": own, "groups": [0, 1, 2]})
         for (side, seed), own in losses.items()
     )
     (tmp_path / kron_sides.RESULTS_FILE).write_text("\n".join(lines))
@@ -45,9 +45,15 @@ def test_the_report_pairs_rows_and_seeds(tmp_path, capsys):
 
 
 def test_a_rows_loss_is_the_language_models_own(folder):
-    task = side_trials.Task("commits", folder, str(folder / "gpt2"), "fp32", 9)
+    task = side_trials.Task("commits", folder, str(folder / "gpt2"), "fp32", 9, 1)
     rows = [task.tokenizer(f"[SEP] {text} [SEP]", return_tensors="pt").input_ids for text in task.dev_texts]
     with torch.no_grad():
         sums = [task.backbone(row, labels=row).loss.item() * (row.numel() - 1) for row in rows]
     losses = task.score(get_m2a_model(task.backbone, M2AConfig()))["losses"]
     assert losses == pytest.approx(np.array(sums) / np.mean([row.numel() - 1 for row in rows]), abs=1e-4)
+
+
+def test_every_second_author_keeps_all_of_their_rows(folder):
+    whole, half = (side_trials.Task("commits", folder, str(folder / "gpt2"), "fp32", None, every) for every in (1, 2))
+    assert half.names["author"] == whole.names["author"][::2]
+    assert len(half.train.ids) == int((whole.train.ids % 2 == 0).sum()) < len(whole.train.ids)
