@@ -6,6 +6,7 @@ from m2a_kernels.lazy import exports
 
 if TYPE_CHECKING:
     from m2a.runs.loading import load
+    from m2a.speed.parts import speed_up
     from m2a.training import M2ACollator, M2ARecipe, M2ATrainer
     from m2a.transfer import TransferTask, train_transfer
     from m2a.wrapper.config import M2AConfig
@@ -22,6 +23,7 @@ __all__ = [
     "create_optimizer",
     "get_m2a_model",
     "load",
+    "speed_up",
     "train_transfer",
 ]
 
@@ -37,6 +39,7 @@ __getattr__, __dir__ = exports(
         "create_optimizer": "wrapper.optimizer",
         "get_m2a_model": "wrapper.model",
         "load": "runs.loading",
+        "speed_up": "speed.parts",
         "train_transfer": "transfer",
     },
 )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.loss.loss_utils import ForSequenceClassificationLoss
 
 from m2a.rows.compat import in_backward_pass
-from m2a.wrapper import caches, from_peft, heads, recomputation, serving
+from m2a.wrapper import caches, from_peft, heads, recomputation, serving, shortcuts
 from m2a.wrapper.compat import execution_device, uncompiled
 from m2a.wrapper.config import M2AConfig, check_chance
 from m2a.wrapper.ids import as_keys
@@ -97,10 +97,11 @@ class M2AModel(Persistence):
         frame, ids, bias = self._prepare(kwargs, attribute_ids, self.training, hide_rate)
         if self._adapted.takes_keyword and torch.is_grad_enabled():
             kwargs[recomputation.KEYWORD] = frame
+        call = shortcuts.through(backbone, frame, backbone.base_model if skip_head else backbone)
         if bias is None or skip_head:
-            output = within(frame, backbone.base_model if skip_head else backbone, **kwargs)
+            output = within(frame, call, **kwargs)
         else:
-            output = within(frame, self._with_logit_bias, bias, kwargs)
+            output = within(frame, self._with_logit_bias, call, bias, kwargs)
         if ids is not None:
             caches.stamp(output, ids)
         return output
@@ -262,9 +263,9 @@ class M2AModel(Persistence):
             )
         return None
 
-    def _with_logit_bias(self, bias: Tensor, kwargs: dict[str, Any]) -> Any:
+    def _with_logit_bias(self, call: Any, bias: Tensor, kwargs: dict[str, Any]) -> Any:
         labels, as_dict = kwargs.pop("labels", None), kwargs.pop("return_dict", None)
-        output = self.backbone(**kwargs, return_dict=True)
+        output = call(**kwargs, return_dict=True)
         if output.logits.shape != bias.shape:
             raise ValueError(f"logits are {list(output.logits.shape)}; logit_bias needs {list(bias.shape)}, unpacked")
         logits = output.logits + bias.to(output.logits.device)

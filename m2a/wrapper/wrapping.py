@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from m2a.rows.tables import IdTable, Tables, check_fits
-from m2a.wrapper import heads, recomputation
+from m2a.wrapper import heads, recomputation, shortcuts
 from m2a.wrapper.compat import children_of, execution_device
 from m2a.wrapper.config import M2AConfig, active_attributes
 from m2a.wrapper.layers import AdaptedLayer, Adapter, GroupedLinear
@@ -132,6 +132,7 @@ def adapt(backbone: nn.Module, config: M2AConfig, plan: Plan, owner: Owner) -> A
 
 def unwrap(backbone: Any) -> None:
     """Undo `adapt`, in place."""
+    shortcuts.undo(backbone)
     _swap(backbone, {layer: layer.base for layer in backbone.modules() if isinstance(layer, AdaptedLayer)})
     for module in backbone.modules():
         if isinstance(module, GroupedLinear):

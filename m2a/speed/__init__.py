@@ -1,0 +1,1 @@
+"""Speed up the rest of a training step. Each part changes no result beyond rounding."""

@@ -1,0 +1,43 @@
+"""Where `m2a.speed_up` attaches to a wrapped model. The wrapper knows nothing else of it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from m2a.wrapper.compat import uncompiled
+from m2a.wrapper.scope import Frame
+
+_NAME = "_m2a_shortcuts"
+
+
+class Shortcut:
+    """A quicker way to part of a call's result. It is copied with its backbone, and threads share it."""
+
+    def around(self, frame: Frame, call: Callable[..., Any], /, **kwargs: Any) -> Any:
+        """Run a call of the wrapper, but not of `generate`. `frame` is open; `call` is the backbone or its base."""
+        return call(**kwargs)
+
+    def undo(self, backbone: nn.Module) -> None:
+        """Take out of the backbone all that was put in for this."""
+
+
+def shortcuts_of(backbone: nn.Module) -> dict[str, Shortcut]:
+    """Return them by name, the innermost first."""
+    return vars(uncompiled(backbone)).get(_NAME, {})
+
+
+def attach(backbone: nn.Module, name: str, shortcut: Shortcut) -> None:
+    vars(uncompiled(backbone))[_NAME] = shortcuts_of(backbone) | {name: shortcut}
+
+
+def through(backbone: nn.Module, frame: Frame, call: Callable[..., Any]) -> Callable[..., Any]:
+    for shortcut in shortcuts_of(backbone).values():
+        call = functools.partial(shortcut.around, frame, call)
+    return call
+
+
+def undo(backbone: nn.Module) -> None:
+    for shortcut in reversed(vars(backbone).pop(_NAME, {}).values()):
+        shortcut.undo(backbone)
