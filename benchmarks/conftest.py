@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from m2a.bench.timing import Turns, hardware, machine_name
+from m2a.runs.backbone import choose_precision
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -14,11 +15,23 @@ RESULTS = Path(__file__).parent / "results"
 def pytest_addoption(parser):
     parser.addoption("--record", action="store_true", help="write the results into benchmarks/results/")
     parser.addoption("--seconds", type=float, default=4.0, help="how long to time each comparison, at least")
+    parser.addoption("--data", type=Path, help="the folder that holds sotu/ and critics/")
+    parser.addoption("--steps", type=int, default=100, help="how many steps each trainer is timed for")
+    parser.addoption("--emulated", action="store_true", help="time whole steps in bf16 even where PyTorch emulates it")
 
 
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(params=["bf16", "fp32"])
+def precision(request, device):
+    if request.param == "bf16" and choose_precision("auto") != "bf16" and not request.config.getoption("emulated"):
+        pytest.skip("PyTorch emulates bf16 here, which makes every rival several times slower")
+    if request.param == "fp32" and device.type == "cuda":
+        pytest.skip("nobody trains in fp32 on a GPU")
+    return request.param
 
 
 @pytest.fixture

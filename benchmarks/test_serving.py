@@ -11,26 +11,15 @@ import torch
 import transformers as hf
 
 import m2a
+from benchmarks.language_models import SMOLLM, llama
 
-SMOLLM = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-    "eos_token_id": None,
-}
 TARGETS = ["q_proj", "v_proj", "up_proj"]
 USERS, REQUESTS = 1_000_000, 64
 PAGE = "page_size" if hasattr(hf.ContinuousBatchingConfig, "page_size") else "block_size"
 
 
 def backbone_on(device, dtype):
-    torch.manual_seed(0)
-    with device:
-        backbone = hf.AutoModelForCausalLM.from_config(hf.LlamaConfig(**SMOLLM), dtype=dtype).eval()
+    backbone = llama(SMOLLM, device, dtype).eval()
     backbone._supports_flash_attn = False  # transformers would switch to it where it can, and fetch it from the Hub.
     return backbone
 
