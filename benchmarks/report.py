@@ -1,13 +1,14 @@
 """Rewrite the tables in docs/benchmarks.md, and its plot, from the files in benchmarks/results/."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from m2a.bench.cases import GRID, HEADLINE, ON_GPU
+from m2a.bench.cases import GRID, ON_GPU
 from m2a.bench.contenders import labelled
 from m2a.bench.table import best_pytorch, describe
 from m2a_kernels.backends import FAST
@@ -89,6 +90,39 @@ def step_rows(results: Results) -> Iterator[list[str]]:
         yield [name, ms(times["m2a"]), *others, *(megabytes(peaks[key]) if peaks else "" for key in ("m2a", "peft"))]
 
 
+def best_peft(values: Results, key: Callable[[Any], float] = float) -> Results:
+    """Add the best of PEFT's settings by this measure."""
+    return values | {"best": min((value for name, value in values.items() if name.startswith("peft")), key=key)}
+
+
+def time_and_peak(case: Results) -> tuple[Results, Results]:
+    return best_peft(case["times"], itemgetter("ms")), best_peft(case["peak_bytes"])
+
+
+def speed_up_rows(results: Results) -> Iterator[list[str]]:
+    for name, case in results.get("speed_up", {}).items():
+        times, peaks = time_and_peak(case)
+        sizes = [f"{peaks[key] / 1e6:,.0f}" for key in ("m2a", "peft", "best")]
+        yield [name, ms(times["m2a"]), *(relative(times, rival) for rival in ("peft", "best", "peft, Liger")), *sizes]
+
+
+def trainer_rows(results: Results) -> Iterator[list[str]]:
+    for name, case in results.get("trainers", {}).items():
+        rates = case["tokens_per_second"]
+        for contender, rate in rates.items():
+            ours, seconds = contender == "m2a", f"{case['start_up_seconds'][contender]:.0f}"
+            title, lead = contender.replace("peft", "PEFT").replace("m2a", "M2A"), f"{rates['m2a'] / rate:.2f}"
+            yield [name * ours, title, f"{rate:,.0f}", "" if ours else lead, seconds]
+
+
+def part_rows(results: Results) -> Iterator[list[str]]:
+    for name, case in results.get("parts", {}).items():
+        times, peaks = case["times"], case["peak_bytes"]
+        for variant, time in times.items():
+            title = name if variant == "m2a" else variant
+            yield [title, ms(time), relative(times, variant), f"{peaks[variant] / 1e6:,.0f}"]
+
+
 def serving_rows(results: Results) -> Iterator[list[str]]:
     for name, case in results.get("serving", {}).items():
         rivals = [relative(case[kind], rival) for kind in ("times", "step_ms") for rival in ("one lora", "peft")]
@@ -124,6 +158,17 @@ def tables(results: Results) -> str:
     fastkron = results.get("fastkron", {})
     parts = [
         table(
+            "A language model's step, with `speed_up`",
+            ["Case", "M2A, ms", "PEFT", "PEFT's best", "PEFT with Liger", "Peak, MB", "PEFT's", "PEFT's best"],
+            speed_up_rows(results),
+        ),
+        table(
+            "Trainers on real text",
+            ["Case", "Contender", "Tokens a second", "M2A is faster by", "Start-up, s"],
+            trainer_rows(results),
+        ),
+        table("Each part of `speed_up`", ["Case", "ms", "Time ratio", "Peak, MB"], part_rows(results)),
+        table(
             "One projection: time",
             [
                 "Case",
@@ -152,7 +197,7 @@ def tables(results: Results) -> str:
             memory_rows(results),
         ),
         table(
-            "A whole training step",
+            "Other steps, without `speed_up`",
             [
                 "Case",
                 "M2A, ms",
@@ -191,41 +236,40 @@ def tables(results: Results) -> str:
     return f"## {describe(results['hardware'])}\n\n" + "\n".join(part for part in parts if part)
 
 
-def plotted(results: Results) -> list[str]:
-    """Return the cases to draw, or none if a run was cut short or had no PEFT."""
-    recorded, names = (
-        layers(results),
-        [str(case) for case in (ON_GPU[:3] if "gpu" in results["hardware"] else HEADLINE)],
-    )
-    return names if all(name in recorded and "peft" in recorded[name]["times"] for name in names) else []
+def headline(machines: Sequence[Results]) -> tuple[str, Results]:
+    """Return the step to draw and its machine: one in bf16 if there is any, and then one on a GPU."""
+    steps = [(name, results) for results in machines for name in results.get("speed_up", {})]
+    return max(steps, key=lambda step: ("bf16" in step[0], "gpu" in step[1]["hardware"], step[0].startswith("Llama")))
 
 
-def plot(results: Results) -> None:
-    recorded, names = layers(results), plotted(results)
+def plot(name: str, results: Results) -> None:
+    times, peaks = time_and_peak(results["speed_up"][name])
     bars = {
-        "best": ("M2A, best PyTorch", "#b0b0b0"),
-        "peft": ("One LoRA, PEFT", "#e69f00"),
-        "m2a": ("M2A, our kernels", "#0072b2"),
-        "m2a, no ids": ("One LoRA, our kernels", "#9ccbe8"),
+        "peft": ("PEFT, one LoRA", "#e69f00"),
+        "best": ("PEFT at its best: compiled, chunked loss", "#f3cf80"),
+        "m2a": ("M2A, one LoRA and 100,000 users", "#0072b2"),
     }
-    figure = Figure(figsize=(9, 2.5), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(names), sharey=True), names, strict=True):
-        times = recorded[name]["times"] | {"best": best_pytorch(recorded[name]["times"])}
-        labels, colours = zip(*bars.values(), strict=True)
-        axes.bar_label(axes.barh(labels, [times[key]["ms"] for key in bars], color=colours), fmt="%.3g", padding=2)
-        axes.set(xlabel="ms, forward and backward", ylim=(len(bars) - 0.5, -0.5), xmargin=0.2)
-        axes.set_title(name, fontsize=10)
+    panels = {
+        "Seconds a step": [times[key]["ms"] / 1e3 for key in bars],
+        "Peak memory beyond the weights, GB": [peaks[key] / 1e9 for key in bars],
+    }
+    figure, (labels, colours) = Figure(figsize=(9, 2.2), layout="constrained"), zip(*bars.values(), strict=True)
+    for axes, (title, values) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+        axes.bar_label(axes.barh(labels, values, color=colours), fmt="%.2f", padding=2)
+        axes.set(xlabel=title, ylim=(len(bars) - 0.5, -0.5), xmargin=0.2)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(f"One projection, two attributes. {describe(results['hardware'])}", fontsize=10)
+    figure.suptitle(f"A training step: {name}. Less is better.\n{describe(results['hardware'])}", fontsize=10)
     figure.savefig(PLOT, dpi=110)
 
 
 def main() -> None:
     machines = [json.loads(path.read_text()) for path in sorted((ROOT / "benchmarks" / "results").glob("*.json"))]
-    machines.sort(key=lambda results: ("gpu" not in results["hardware"], -len(layers(results))))
+    machines.sort(
+        key=lambda results: ("gpu" not in results["hardware"], "speed_up" not in results, -len(layers(results)))
+    )
     introduction = PAGE.read_text().partition(MARK)[0]
     PAGE.write_text(f"{introduction}{MARK}\n\n" + "\n".join(map(tables, machines)))
-    plot(next(filter(plotted, machines)))
+    plot(*headline(machines))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 from m2a.cli import flags, options
 from m2a.data.headers import column_key
 from m2a.runs.folder import METRICS_FILE, PICTURE_FILE, claimed
-from m2a.runs.settings import PRESETS, Columns, Settings, check_lists, refuse_idle
+from m2a.runs.settings import PRESETS, SPED_UP_PRESETS, Columns, Settings, check_lists, refuse_idle
 
 FDU_DEV_ROWS = 200
 _ESSENTIALS = (
@@ -60,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
     if args.resume and args.overwrite:
         raise ValueError("--resume goes on with a run and --overwrite starts again: give one of them")
     preset = PRESETS[args.preset]
+    if args.speed_up is None:
+        args.speed_up = args.preset in SPED_UP_PRESETS
     changes = flags.given(args, preset)
     columns, settings = _columns(args), preset.changed(**changes)
     refuse_idle(settings, changes, None if columns.attributes else "--attribute")

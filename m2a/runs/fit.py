@@ -16,7 +16,7 @@ import pandas as pd
 import torch
 from transformers import PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 
-from m2a import get_m2a_model
+from m2a import get_m2a_model, speed_up
 from m2a.data.labels import Labels, is_labelled
 from m2a.data.tables import cells, column_key
 from m2a.data.writing import writing_to
@@ -114,6 +114,8 @@ def make_trainer(
     choose_attention(run.model.backbone, run.precision, run.settings.max_length)
     if not settings.backbone_dropout:
         switch_off_dropout(run.model.backbone)
+    if machine.speed_up:
+        speed_up(run.model)
     trainer = M2ATrainer(
         run.model,
         args,

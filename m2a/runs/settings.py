@@ -62,6 +62,9 @@ class Machine:
     precision: str = setting(
         "auto", "machine", "auto is bf16 where the hardware has it, else fp32", choices=("auto", "fp32", "bf16", "fp16")
     )
+    speed_up: bool | None = setting(
+        None, "machine", "quicker steps, after a minute or so of compiling; unset is yes only for --preset fast"
+    )
     gradient_checkpointing: bool = setting(False, "machine", "recompute activations to save memory")
     host_tables: bool = setting(False, "machine", "keep the ids' rows out of GPU memory")
     progress: bool = setting(True, "machine", "show a progress bar")
@@ -147,6 +150,7 @@ class Settings:
             changes["without_attribute"] = tuple(changes["without_attribute"])
         if self.fine_kind == "kron" and changes.get("fine_kind") == "lora":  # A preset's values do not suit it.
             changes.setdefault("storage", "table")
+            changes.setdefault("kron_side", None)
             in_recipe.setdefault("table_lr", None)
         return replace(self, recipe=replace(self.recipe, **in_recipe), **changes)
 
@@ -159,7 +163,7 @@ class Settings:
 
 def refuse_idle(settings: Settings, given: Collection[str], lacking: str | None) -> None:
     """Refuse a setting that the others leave without effect. With no ids, `lacking` is the flag that gives some."""
-    lora, side = settings.fine_kind == "lora", settings.kron_side and settings.coarse != "kron"
+    lora, side = settings.fine_kind == "lora", "kron_side" in given and settings.kron_side and settings.coarse != "kron"
     if (lora or side) and (lacking or not settings.fine):
         remedy = f"it needs {lacking}" if lacking else "leave out --no-fine"
         raise ValueError(f"{'--fine-kind lora' if lora else '--kron-side'} shapes an id's own adapter, so {remedy}")
@@ -192,6 +196,7 @@ LATER_SETTINGS = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8}
 # The values of `--preset`.
 PRESETS = {
     "default": Settings(),
+    "fast": Settings(kron_side=4),
     "paper": Settings(
         epochs=20,
         max_length=500,
@@ -208,6 +213,7 @@ PRESETS = {
         recipe=M2ARecipe.paper(),
     ),
 }
+SPED_UP_PRESETS = ("fast",)
 # No per-id bias on the logits: all that the ids add in `m2a demo` comes through the adapters.
 DEMO = Settings(epochs=1, batch_size=16, lr=3e-3, evals_per_epoch=1, storage="table", logit_bias=False).changed(
     table_lr=QUICK_TABLE_LR["table"], hide_rate=0.1
