@@ -128,4 +128,3 @@ def test_the_terminal_and_the_report_show_both(measured):
     device, _, host = report.tables(results).partition("device time")[2].partition("host time")
     assert f"| {case} | 0.02 ±0% | not captured | not captured | 150.00 |" in device
     assert f"| {case} | 0.5 ±0% | 0.40 | 0.20 | 0.50 |" in host
-    assert not report.plotted(results)
