@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
+from m2a.speed import packing
 from m2a.speed.outcome import Outcome
 from m2a.wrapper.model import M2AModel
 from m2a.wrapper.shortcuts import shortcuts_of
@@ -10,7 +11,7 @@ from m2a.wrapper.shortcuts import shortcuts_of
 logger = logging.getLogger("m2a")
 
 # In the order in which they are applied. Each attaches a shortcut under its name, or changes nothing.
-PARTS: dict[str, Callable[[M2AModel], Outcome]] = {}
+PARTS: dict[str, Callable[[M2AModel], Outcome]] = {"packing": packing.apply}
 
 
 class Report(dict[str, Outcome]):

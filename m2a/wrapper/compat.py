@@ -171,6 +171,45 @@ def attention_of(config: Any) -> str:
     return str(config._attn_implementation)
 
 
+def has_plain_attention(model: Any) -> bool:
+    """A model that can use `scaled_dot_product_attention` does nothing special in its eager attention function."""
+    return bool(model._supports_sdpa)
+
+
+def remove_recorders(model: nn.Module) -> None:
+    """Take out the hooks that transformers leaves on layers once it was asked for their outputs. It adds them anew."""
+    for module in model.modules():
+        vars(module).pop("_output_capturing_hooks_installed", None)
+        for key, hook in list(module._forward_hooks.items()):
+            if getattr(hook, "__name__", "") == "output_capturing_hook":
+                del module._forward_hooks[key]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return uncompiled(module) is not module or module._compiled_call_impl is not None
+
+
+class ConfigView:
+    """Stands in one module for the config `viewed`, and may name another attention function."""
+
+    viewed: Any
+
+    def attention_now(self) -> str | None:
+        raise NotImplementedError
+
+    @property
+    def _attn_implementation(self) -> Any:
+        return self.attention_now() or self.viewed._attn_implementation
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "viewed" or name.startswith("__"):  # A copy is asked for these before it has its state.
+            raise AttributeError(name)
+        return getattr(self.viewed, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.viewed, name, value)
+
+
 class Privately:
     """The private names by which PyTorch asks a model something."""
 

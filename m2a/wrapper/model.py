@@ -16,7 +16,7 @@ from m2a.wrapper.compat import execution_device, uncompiled
 from m2a.wrapper.config import M2AConfig, check_chance
 from m2a.wrapper.ids import as_keys
 from m2a.wrapper.inputs import Inputs, signature_of
-from m2a.wrapper.packing import keep_segments_apart, segments
+from m2a.wrapper.packing import complete, keep_segments_apart, segments
 from m2a.wrapper.persistence import Persistence
 from m2a.wrapper.scope import Binding, Frame, innermost_block, is_disabled, opened, scope, within
 from m2a.wrapper.separation import separation_of
@@ -204,6 +204,8 @@ class M2AModel(Persistence):
         frame, compiling = self._new_frame(), torch.compiler.is_compiling()
         recomputed = not compiling and torch.is_grad_enabled() and recomputation.capture_frames(self.backbone)
         if not self.m2a_config.attributes:
+            if packs:
+                self._separate(frame, kwargs, None)
             return frame, None, None
 
         inputs, bounds = self._inputs.first(kwargs), kwargs.get("cu_seq_lens_q") if packs else None
@@ -215,8 +217,7 @@ class M2AModel(Persistence):
         cu_seqlens = None
         if packs and inputs is not None:
             cu_seqlens = segments(ids.shape[0], inputs, kwargs.get("position_ids"), bounds)
-            if cu_seqlens is not None:
-                keep_segments_apart(kwargs, cu_seqlens, inputs, self.backbone.config, self._separation)
+            self._separate(frame, kwargs, cu_seqlens, inputs)
         elif len(ids) != rows:
             raise ValueError(f"attribute_ids has {len(ids)} rows; expected one for each of {rows} prompts")
         keys = None
@@ -238,6 +239,17 @@ class M2AModel(Persistence):
             frame.binding.length = inputs.shape[1] if inputs is not None and inputs.ndim > 1 else None
             frame.binding.even_images = self._has_tower and _has_even_images(kwargs, self.backbone.config)
         return frame, keys, bias
+
+    def _separate(self, frame: Frame, kwargs: dict[str, Any], bounds: Tensor | None, inputs: Any = None) -> None:
+        """Leave a call's segments to a shortcut, or else to the backbone. `bounds` are those of packed samples."""
+        backbone = self.backbone
+        if bounds is not None:
+            complete(kwargs, bounds, inputs, self._separation)
+        for shortcut in shortcuts.shortcuts_of(backbone).values():
+            if shortcut.separates(backbone, frame, kwargs, bounds):
+                return
+        if bounds is not None:
+            keep_segments_apart(kwargs, bounds, inputs, backbone.config, self._separation)
 
     def _standing(self, kwargs: dict[str, Any], samples: int, *, training: bool) -> Tensor | None:
         """Return the ids of `use_ids`, for a call that brings none."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from m2a.wrapper.compat import attention_of
@@ -33,13 +34,29 @@ def segments(samples: int, inputs: Tensor, position_ids: Tensor | None, cu_seq_l
     return _boundaries(position_ids.expand(inputs.shape[0], -1), samples)
 
 
+def starts_of(position_ids: Tensor) -> Tensor:
+    """As in transformers' attention masks, a segment starts wherever a position is not the last one plus 1."""
+    return F.pad(position_ids.diff(dim=1) != 1, (1, 0), value=True)
+
+
+def segment_of(bounds: Tensor, inputs: Tensor) -> Tensor:
+    """Return the number of each place's segment."""
+    return torch.searchsorted(bounds, _places(inputs), right=True) - 1
+
+
+def complete(kwargs: dict[str, Any], bounds: Tensor, inputs: Tensor, can: Separation) -> None:
+    """Add the keywords that a packed call needs, whatever keeps its segments apart."""
+    if can.caches and kwargs.get("use_cache") is None:
+        kwargs["use_cache"] = False
+    if can.first_position is not None and kwargs.get("position_ids") is None:
+        kwargs["position_ids"] = _places(inputs) - bounds[segment_of(bounds, inputs)] + can.first_position
+
+
 def keep_segments_apart(kwargs: dict[str, Any], bounds: Tensor, inputs: Tensor, config: Any, can: Separation) -> None:
-    """Complete a packed call's keywords, or refuse it if one user's tokens would reach another's."""
+    """Have the backbone's own attention do it, or refuse the call if one user's tokens would reach another's."""
     if can.obstacle is not None:
         raise ValueError(f"this batch is packed, but the backbone cannot keep segments apart: {can.obstacle}. Pad it")
-    token = torch.arange(inputs.shape[0] * inputs.shape[1], device=inputs.device).view(inputs.shape[:2])
-    segment = torch.searchsorted(bounds, token, right=True) - 1
-    mask = kwargs.get("attention_mask")
+    segment, mask = segment_of(bounds, inputs), kwargs.get("attention_mask")
     if "flash" in attention_of(config):
         _tell_flash(kwargs, bounds, inputs, can)
     elif mask is not None and getattr(mask, "ndim", 4) == 4:
@@ -47,10 +64,10 @@ def keep_segments_apart(kwargs: dict[str, Any], bounds: Tensor, inputs: Tensor, 
             _check_mask(each, segment)
     else:
         _check_positions(kwargs, segment, can)
-    if can.caches and kwargs.get("use_cache") is None:
-        kwargs["use_cache"] = False
-    if can.first_position is not None and kwargs.get("position_ids") is None:
-        kwargs["position_ids"] = token - bounds[segment] + can.first_position
+
+
+def _places(inputs: Tensor) -> Tensor:
+    return torch.arange(inputs.shape[0] * inputs.shape[1], device=inputs.device).view(inputs.shape[:2])
 
 
 def _tell_flash(kwargs: dict[str, Any], bounds: Tensor, inputs: Tensor, can: Separation) -> None:
@@ -105,9 +122,7 @@ def _require(condition: Tensor, message: str) -> None:
 
 @torch.library.custom_op("m2a_model::boundaries", mutates_args=())
 def _boundaries(position_ids: Tensor, samples: int) -> Tensor:
-    """As in transformers' attention masks, a segment starts wherever a position is not the last one plus 1."""
-    starts = torch.ones_like(position_ids, dtype=torch.bool)
-    starts[:, 1:] = position_ids.diff(dim=1) != 1
+    starts = starts_of(position_ids)
     if starts.device.type != "cpu":
         assert_on_device(starts.sum() == samples, "attribute_ids needs a row for each segment in position_ids")
     elif (found := int(starts.sum())) != samples:

@@ -62,6 +62,8 @@ class Frame:
         groups: the layers that share an input, and so one call of the kernels
         standing: from `use_ids`: the ids of calls that bring none
         bind: from `use_ids`: makes their binding, for a layer that is reached without the wrapper
+        layout: from `speed_up`: how the call's batch is to be packed
+        segments: from `speed_up`, in the frame of the packed layers: what attention keeps apart
     """
 
     owner: Owner
@@ -71,6 +73,8 @@ class Frame:
     disabled: bool = False
     standing: Tensor | None = None
     bind: Callable[[], Binding | None] | None = None
+    layout: Any = None
+    segments: Any = None
 
 
 class _Scope(threading.local):

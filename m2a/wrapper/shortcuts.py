@@ -1,10 +1,10 @@
 """Where `m2a.speed_up` attaches to a wrapped model. The wrapper knows nothing else of it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from m2a.wrapper.compat import uncompiled
 from m2a.wrapper.scope import Frame
@@ -14,6 +14,10 @@ _NAME = "_m2a_shortcuts"
 
 class Shortcut:
     """A quicker way to part of a call's result. It is copied with its backbone, and threads share it."""
+
+    def separates(self, backbone: nn.Module, frame: Frame, kwargs: Mapping[str, Any], bounds: Tensor | None) -> bool:
+        """Tell, before a call, whether this will keep its segments apart. `bounds` are those of packed samples."""
+        return False
 
     def around(self, frame: Frame, call: Callable[..., Any], /, **kwargs: Any) -> Any:
         """Run a call of the wrapper, but not of `generate`. `frame` is open; `call` is the backbone or its base."""
