@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from m2a.bench.cases import GRID, ON_GPU
+from m2a.bench.cases import GRID, ON_CPU, ON_GPU
 from m2a.bench.contenders import labelled
 from m2a.bench.table import best_pytorch, describe
 from m2a_kernels.backends import FAST
@@ -45,7 +45,7 @@ def megabytes(count: int) -> str:
 
 def layers(results: Results) -> dict[str, Results]:
     recorded = results.get("layer", {})
-    cases = [case for case in ON_GPU + GRID if str(case) in recorded]
+    cases = [case for case in ON_GPU + GRID + ON_CPU if str(case) in recorded]
     return {str(case): {"tokens": case.batch * case.seq, "forward": {}} | recorded[str(case)] for case in cases}
 
 

@@ -68,26 +68,22 @@ ON_GPU = [
     )
 ]
 
-# One thing at a time is varied around Case(), and then the corners are visited.
+# One thing at a time is varied, in bf16, and then the corners are visited. A CPU without bf16 has the fp32 cases alone.
 GRID = [
-    *ON_CPU,
-    Case(dropout=0.1),
-    *(Case(rank=rank, dtype=torch.bfloat16) for rank in (16, 128)),
-    *(replace(case, dtype=torch.bfloat16) for case in THIN),
-    *(Case(rank=rank, part="adapters") for rank in (16, 128)),
-    *(Case(rank=rank) for rank in (8, 64)),
-    *(Case(attributes=attributes) for attributes in (1, 3, 4)),
-    Case(ids="alike"),
-    Case(ids="zipf"),
-    Case(width=384),
-    Case(1024, 8, 128),
-    Case(2048, 4, 128),
-    Case(4096, 4, 128),
-    Case(batch=64, seq=1),
-    Case(batch=64, seq=8),
-    Case(batch=1, seq=2048),
-    Case(384, 4, 8, 8, 1),
-    replace(_DECODING, rank=128),
-    replace(_DECODING, batch=1),
-    replace(_DECODING, width=4096, batch=16),
+    *(
+        replace(case, dtype=torch.bfloat16)
+        for case in (
+            *THIN,
+            Case(),
+            Case(side=4, rank=128),
+            Case(side=4, dropout=0.1),
+            Case(lora_each=True, ids="zipf"),
+            Case(4096, 4, 128, side=4),
+            Case(384, 4, 8, side=4),
+            replace(_DECODING, side=4),
+            replace(_DECODING, batch=1, side=4),
+        )
+    ),
+    *THIN,
+    Case(),
 ]

@@ -32,7 +32,7 @@ class WholeStep(NamedTuple):
 
     def ours(self, device: torch.device) -> Step:
         batch = reviews(device, self.batch, self.seq)
-        return m2a_step(bert(self.sizes, device, self.dtype), batch, YELP, rank=self.rank)
+        return m2a_step(bert(self.sizes, device, self.dtype), batch, YELP, rank=self.rank, sped_up=True)
 
     def peft(self, device: torch.device) -> Step:
         return peft_bert_step(bert(self.sizes, device, self.dtype), reviews(device, self.batch, self.seq), self.rank)
@@ -76,10 +76,13 @@ def m2a_step(
     attributes: Mapping[str, int],
     ids: Tensor | None = None,
     backend: str = "auto",
+    sped_up: bool = False,
     **options: Any,
 ) -> Step:
     """Without `ids`, each step draws new ones, so that a large table's rows are not in the cache."""
     model = m2a.get_m2a_model(backbone, m2a.M2AConfig(attributes=attributes, **options), backend=backend)
+    if sped_up:
+        m2a.speed_up(model, without="blocks")  # PEFT's step is not compiled either.
 
     def passes(model: nn.Module) -> Iterable[Tensor]:
         yield model(**batch, attribute_ids=draw_ids(attributes, len(batch["labels"])) if ids is None else ids).loss

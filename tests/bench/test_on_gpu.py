@@ -57,7 +57,7 @@ def test_the_report_reads_an_interrupted_benchmark_and_a_training(tmp_path, monk
         if "bench" in arguments:
             raise on_gpu.StageError("it ran out of time")
 
-    case = cases.GRID[-4]
+    case = min(cases.GRID, key=lambda case: case.width)
     monkeypatch.setattr(on_gpu, "python", in_this_process)
     monkeypatch.setattr(cases, "ON_CPU", [case])
     monkeypatch.setattr(cases, "ON_GPU", [case])

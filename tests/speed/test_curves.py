@@ -1,0 +1,56 @@
+"""A hundred steps with and without `speed_up`, on padded batches whose shapes keep changing."""
+
+import pytest
+import torch
+from support.tiny_models import tokens
+from support.wrapped_models import wrapped
+
+import m2a
+
+STEPS = 100
+TASKS = {"llama": "clm", "gpt2": "clm", "bert": "classification"}
+
+
+def batches(task):
+    generator, pool = torch.Generator().manual_seed(0), tokens(12, 12)
+    for _ in range(STEPS):
+        rows = torch.randperm(12, generator=generator)[: int(torch.randint(3, 6, (), generator=generator))]
+        lengths = 3 + rows % 10
+        mask = torch.arange(lengths.max()) < lengths[:, None]
+        texts = pool[rows, : mask.shape[1]] * mask
+        labels = texts.masked_fill(~mask, -100) if task == "clm" else rows % 3
+        ids = torch.stack([rows % 6 - 1, rows % 3], 1)
+        yield {"input_ids": texts, "attention_mask": mask.long(), "labels": labels, "attribute_ids": ids}
+
+
+def curve(family, dtype, without=None):
+    settings = {"coarse_targets": "all-linear", "storage": "projected", "kron_side": 2}
+    model = wrapped(family, TASKS[family], dtype=dtype, fresh=True, **settings).train()
+    if without is not None:
+        left_out = {name for name, outcome in m2a.speed_up(model, without=without).items() if not outcome.applied}
+        assert left_out - {"projections"} == {*without, *["loss"] * (TASKS[family] != "clm")}
+    optimizer, losses = m2a.create_optimizer(model, lr=3e-3), []
+    for batch in batches(TASKS[family]):
+        loss = model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return torch.tensor(losses, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("family", TASKS)
+@pytest.mark.parametrize(
+    ("dtype", "without"),
+    [
+        pytest.param(torch.float32, ["blocks"], id="fp32"),
+        pytest.param(torch.float32, [], id="fp32, compiled", marks=pytest.mark.exhaustive),
+        pytest.param(torch.bfloat16, [], id="bf16, compiled", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_curve_is_as_near_to_float64_as_the_ordinary_one(family, dtype, without):
+    exact = curve(family, torch.float64)
+    assert exact[-10:].mean() < exact[:10].mean() - 0.2
+    ordinary, quick = ((curve(family, dtype, each) - exact).abs().mean() for each in (None, without))
+    print(f"{family}, {dtype}: mean distance from float64 {ordinary:.1e} without, {quick:.1e} with")
+    assert quick <= 2 * ordinary + 2 * torch.finfo(dtype).eps
