@@ -14,7 +14,7 @@ SPIN_STEPS = 500_000
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_share_of_peak(dtype, device, in_turns, record, request):
-    if device.type != "cpu" or (dtype == torch.bfloat16 and cpu.instruction_set() != "avx512_bf16"):
+    if device.type != "cpu" or (dtype == torch.bfloat16 and cpu.instruction_set() not in cpu.BF16_SETS):
         pytest.skip("needs a CPU that multiplies this dtype natively")
     tensors = Contenders(Case(rank=RANK, dtype=dtype), device, quick=True)
     x, weight, dy = tensors.x, tensors.weight, tensors.dy

@@ -3,7 +3,7 @@
 
 template <class T>
 void backward(const AdapterParams& params) {
-  const Blocks blocks(params);
+  const Blocks blocks(params, kTiles ? tile_rows(1) : 1);
   Scratch shared;
   const Factors<T> factors(params, blocks, false, shared);
   std::vector<LoraGrads<T>> lora_grads;
@@ -15,6 +15,7 @@ void backward(const AdapterParams& params) {
 
   run_workers(blocks.workers, [&](int worker) {
     Scratch scratch;
+    const TileScope tiles;
     const BlockSums<T> sums(params, blocks, params.d_in, scratch);
     LoraBlock<T> selected(params, blocks, scratch);
     std::vector<LoraFactors<T>> loras = factors.lora_for_worker(scratch);

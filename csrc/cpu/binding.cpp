@@ -10,12 +10,29 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
+#if M2A_BUILDS_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace m2a {
 namespace {
 
 // In the order of INSTRUCTION_SETS in cpu.py. Each level needs all those before it.
-enum Level : int64_t { kLevelPortable, kLevelAvx2, kLevelAvx512, kLevelAvx512Bf16 };
+enum Level : int64_t { kLevelPortable, kLevelAvx2, kLevelAvx512, kLevelAvx512Bf16, kLevelAmx };
+
+// Linux saves a process's tiles only once it has been asked to, and may refuse.
+[[maybe_unused]] bool may_use_tiles() {
+#if M2A_BUILDS_AMX
+  constexpr unsigned kBf16AndTiles = 1 << 22 | 1 << 24;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Older headers lack the names.
+  unsigned a, b, c, d = 0;
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  return (d & kBf16AndTiles) == kBf16AndTiles && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 int64_t best_level() {
 #if defined(__x86_64__)
@@ -27,7 +44,8 @@ int64_t best_level() {
       !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq")) {
     return kLevelAvx2;
   }
-  return __builtin_cpu_supports("avx512bf16") ? kLevelAvx512Bf16 : kLevelAvx512;
+  if (!__builtin_cpu_supports("avx512bf16")) return kLevelAvx512;
+  return may_use_tiles() ? kLevelAmx : kLevelAvx512Bf16;
 #else
   return kLevelPortable;
 #endif
@@ -36,6 +54,9 @@ int64_t best_level() {
 const Kernels& kernels(int64_t level, Dtype dtype) {
   static const int64_t best = best_level();
   STD_TORCH_CHECK(level >= 0 && level <= best, "this CPU lacks instruction set number ", level);
+#if M2A_BUILDS_AMX
+  if (level == kLevelAmx && dtype == Dtype::kBfloat16) return kAmx;
+#endif
 #if defined(__x86_64__)
   if (level == kLevelAvx512Bf16 && dtype == Dtype::kBfloat16) return kAvx512Bf16;
   if (level >= kLevelAvx512) return kAvx512;

@@ -2,13 +2,14 @@
 
 template <class T>
 void forward(const AdapterParams& params) {
-  const Blocks blocks(params);
+  const Blocks blocks(params, kTiles ? tile_rows(1) : 1);
   Scratch shared;
   const Factors<T> factors(params, blocks, true, shared);
   const T* x = static_cast<const T*>(params.x);
 
   run_workers(blocks.workers, [&](int worker) {
     Scratch scratch;
+    const TileScope tiles;
     const BlockSums<T> sums(params, blocks, params.d_out, scratch);
     LoraBlock<T> selected(params, blocks, scratch);
     std::vector<LoraFactors<T>> loras = factors.lora_for_worker(scratch);

@@ -3,6 +3,7 @@
 
 #define M2A_LANES 8
 #define M2A_PAIRS 0
+#define M2A_TILES 0
 #define M2A_KERNELS kAvx2
 M2A_BEGIN_TARGET("avx2,fma,f16c")
 #include "kernels.h"

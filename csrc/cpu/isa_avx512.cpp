@@ -3,6 +3,7 @@
 
 #define M2A_LANES 16
 #define M2A_PAIRS 0
+#define M2A_TILES 0
 #define M2A_KERNELS kAvx512
 M2A_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512vl,avx512dq")
 #include "kernels.h"

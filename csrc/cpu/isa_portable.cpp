@@ -3,5 +3,6 @@
 
 #define M2A_LANES 4
 #define M2A_PAIRS 0
+#define M2A_TILES 0
 #define M2A_KERNELS kPortable
 #include "kernels.h"

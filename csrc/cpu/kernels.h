@@ -1,13 +1,23 @@
-// The kernels, written once over a vector width. Each instruction set's source file defines M2A_LANES, M2A_PAIRS
-// and M2A_KERNELS (the name of its table), and includes this.
+// The kernels, written once over a vector width. Each instruction set's source file defines M2A_LANES, M2A_PAIRS,
+// M2A_TILES and M2A_KERNELS (the name of its table), and includes this.
 
 namespace m2a {
 namespace {
 
 // clang-format off: each builds on those before it.
 #include "vec.h"
+#include "product.h"
+#if M2A_TILES
+#include "tiles.h"
+#else
 #include "multiply.h"
+#endif
 #include "operands.h"
+#if M2A_TILES
+#include "tile_strips.h"
+#else
+#include "strips.h"
+#endif
 #include "gemm.h"
 #include "lora.h"
 #include "lora_grads.h"
@@ -34,6 +44,6 @@ void any_backward(const AdapterParams& params) { M2A_BY_DTYPE(backward); }
 
 }  // namespace
 
-const Kernels M2A_KERNELS = {any_gemm, any_forward, any_backward, spin};
+const Kernels M2A_KERNELS = {any_gemm, any_forward, any_backward, spin, kTiles};
 
 }  // namespace m2a

@@ -20,6 +20,9 @@ struct RowMask {
   uint32_t key, threshold;
 };
 
+// The columns of x or dy that a sum over tokens copies at a time.
+constexpr int64_t kSumCols = kTiles ? 4 * kPanel : kPanel;
+
 // A worker's buffers, shared by all of a projection's LoRA terms, and the tokens that the current term applies to.
 template <class T>
 class LoraBlock {
@@ -32,7 +35,7 @@ class LoraBlock {
     const int64_t wide = blocks.size * padded(std::max({params.d_in, params.d_out, rank}));
     thin = scratch.floats(blocks.size * padded(rank));
     thin_spare = scratch.floats(blocks.size * padded(rank));
-    panel = scratch.floats(blocks.size * kPanel);
+    panel = scratch.floats(blocks.size * kSumCols);
     copied_ = scratch.floats(wide);
     spare_ = scratch.floats(wide);
   }
@@ -170,7 +173,7 @@ template <class T>
 struct LoraFactors {
   LoraFactors(const AdapterParams& params, const LoraTerm& term, bool forward, Scratch& scratch)
       : params(params), term(term), forward(forward), expands(params.out && !term.merged) {
-    shrinks = expands || (forward ? term.hidden : term.a.grad);
+    shrinks = expands || (forward ? term.hidden != nullptr : term.a.grad || term.g);
     allocate(false, scratch);
   }
 

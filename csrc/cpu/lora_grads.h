@@ -28,6 +28,20 @@ struct WorkerSums {
     });
   }
 
+  // The same for sums of [rows, size / rows], whose transpose is the gradient.
+  template <class T>
+  void write_transposed(Dtype dtype, int64_t rows, int worker) const {
+    const int64_t workers = started.size(), cols = size / rows, share = padded(ceil_div(cols, workers));
+    const int64_t first = worker * share, count = std::min(share, cols - first);
+    if (!grad || count <= 0) return;
+    Scratch scratch;
+    float* total = scratch.zeros(rows * share);
+    for (int other = 0; other < workers; ++other) {
+      for (int64_t i = 0; i < rows && started[other]; ++i) add(total + i * share, of(other) + i * cols + first, count);
+    }
+    with_factor<T>(dtype, grad, [&](auto* out) { store_transposed({total, rows, count, share}, out + first * rows); });
+  }
+
   void* grad;
   int64_t size;
   float* data;
@@ -36,25 +50,32 @@ struct WorkerSums {
 
 // The sums over tokens copy a panel of the wide operand at a time: at its own stride it would thrash the L1 cache.
 
-// db [dy.cols, rank] (+)= dyᵀ h
+// da [rank, x.cols] (+)= gᵀ x
+template <class T>
+void sum_da(Matrix<T> x, Words g, int64_t rank, Word* panel, float* da, bool accumulate, Span next) {
+  const int64_t depth = words(x.rows);
+  Left left{g.data, 1, g.stride};
+#if M2A_TILES
+  Scratch scratch;
+  left = {lay_out(left, rank, depth, 1, scratch.floats(padded(rank) * padded(depth))), padded(depth), 1};
+#endif
+  for (int64_t col = 0; col < x.cols; col += kSumCols) {
+    const int64_t cols = std::min(kSumCols, x.cols - col);
+    copy_down(x.part(0, x.rows, col, cols), panel, kSumCols);
+    const Product product{left, {panel, kSumCols}, da + col, x.cols, rank, cols, depth, accumulate};
+    multiply(product, next.during(product, col / kSumCols, ceil_div(x.cols, kSumCols)));
+  }
+}
+
+// db [dy.cols, rank] (+)= dyᵀ h. With tiles it is the transpose, since they would need all of dy transposed for this.
 template <class T>
 void sum_db(Matrix<T> dy, Words h, int64_t rank, Word* panel, float* db, bool accumulate, Span next) {
+  if (kTiles) return sum_da(dy, h, rank, panel, db, accumulate, next);
   for (int64_t col = 0; col < dy.cols; col += kPanel) {
     const int64_t cols = std::min<int64_t>(kPanel, dy.cols - col), depth = words(dy.rows);
     copy_down(dy.part(0, dy.rows, col, cols), panel, kPanel);
     const Product product{{panel, 1, kPanel}, {h.data, h.stride}, db + col * rank, rank, cols, rank, depth, accumulate};
     multiply(product, next.during(product, col / kPanel, ceil_div(dy.cols, kPanel)));
-  }
-}
-
-// da [rank, x.cols] (+)= gᵀ x
-template <class T>
-void sum_da(Matrix<T> x, Words g, int64_t rank, Word* panel, float* da, bool accumulate, Span next) {
-  for (int64_t col = 0; col < x.cols; col += kPanel) {
-    const int64_t cols = std::min<int64_t>(kPanel, x.cols - col), depth = words(x.rows);
-    copy_down(x.part(0, x.rows, col, cols), panel, kPanel);
-    const Product product{{g.data, 1, g.stride}, {panel, kPanel}, da + col, x.cols, rank, cols, depth, accumulate};
-    multiply(product, next.during(product, col / kPanel, ceil_div(x.cols, kPanel)));
   }
 }
 
@@ -85,6 +106,7 @@ class LoraGrads {
     const Matrix<float> g = selected.shrink(dy, lora.shrinking, dx_rows);
     if (lora.expands) selected.expand(g, lora.expanding, dx, d_in, true, next);
     if (g_) selected.save(g_);
+    if (term_.g) selected.save(static_cast<T*>(term_.g));
     if (!da_.grad) return;
     const Words left = view_down(g, selected.thin_spare);
     sum_da(selected.rows(params_.x, d_in, true), left, rank, selected.panel, da_.of(worker), da_.resume(worker), next);
@@ -93,7 +115,11 @@ class LoraGrads {
   // Writes this worker's share of both gradients, once every block has run.
   void write(int worker) const {
     da_.write<T>(params_.factor_dtype, worker);
-    db_.write<T>(params_.factor_dtype, worker);
+    if (kTiles) {
+      db_.write_transposed<T>(params_.factor_dtype, term_.rank, worker);
+    } else {
+      db_.write<T>(params_.factor_dtype, worker);
+    }
     if (term_.ids && term_.b.grad) write_by_id(false, worker);
     if (term_.ids && term_.a.grad) write_by_id(true, worker);
   }
@@ -111,6 +137,7 @@ class LoraGrads {
     const int64_t rank = term_.rank, width = of_a ? params_.d_in : params_.d_out, size = rank * width;
     const IdGroups groups(blocks_, term_.ids, term_.gate, factor.is_table);
     Scratch scratch;
+    const TileScope tiles;
     LoraBlock<T> selected(params_, blocks_, scratch);
     float* total = scratch.floats(size);
     groups.zero_unused(factor.grad, factor.is_table ? term_.rows : 1,
@@ -140,6 +167,7 @@ class LoraGrads {
         }
         with_factor<T>(params_.factor_dtype, factor.grad, [&](auto* grad) {
           grad += group.id * size;
+          if (!of_a && kTiles) return store_transposed(dense<float>(total, rank, cols), grad + first * rank);
           if (!of_a) return convert(grad + first * rank, total, cols * rank);
           for (int64_t i = 0; i < rank; ++i) convert(grad + i * width + first, total + i * cols, cols);
         });

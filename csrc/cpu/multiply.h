@@ -1,82 +1,7 @@
-// The register-blocked products that every kernel is made of.
+// The register-blocked product that every kernel is made of.
 
-// A panel is the columns of one tile. Tiles fill the registers: 24 sums of 32 with AVX-512, 12 of 16 with AVX2.
-constexpr int kPanelVectors = kLanes == 16 ? 4 : kLanes == 8 ? 3 : 2;
-constexpr int kPanel = kPanelVectors * kLanes;
-constexpr int tile_rows(int vectors) {
-  if (kLanes == 16) return vectors == 4 ? 6 : 8;
-  return vectors == 1 ? 8 : vectors == 2 && kLanes == 8 ? 6 : 4;
-}
-
-// The operand that is broadcast a word at a time, so any strides will do.
-struct Left {
-  const Word* data;
-  int64_t row, step;  // words between rows, and between terms of the sum
-  int64_t group = 0;
-};
-
-// The operand that is read in whole vectors: its rows must be readable up to a multiple of kLanes.
-struct Right {
-  const Word* data;
-  int64_t step;
-  int64_t group = 0;
-  int64_t panel = kPanel;  // words between panels; the default is a plain row-major matrix
-};
-
-// Memory that a later step will need, which a product fetches into the L2 cache a little at a time as it goes. The
-// hardware's prefetcher only runs ahead of loads, so it rests while a product works on what is already in the cache.
-struct Ahead {
-  uintptr_t address = 0;
-  int64_t step = 0;  // bytes for each word of each tile's sum
-};
-
-// out[i, j] (+)= Σ over groups and `depth` words of left[i, ·] · right[·, j]
-struct Product {
-  Left left;
-  Right right;
-  float* out;
-  int64_t out_stride;
-  int64_t rows, cols, depth;
-  bool accumulate;
-  int64_t groups = 1;
-};
-
-// The step that spreads `bytes` over a product of these sizes.
-inline int64_t ahead_step(int64_t bytes, int64_t rows, int64_t cols, int64_t depth) {
-  const int vectors = std::min<int64_t>(kPanelVectors, ceil_div(cols, kLanes));
-  const int64_t steps = ceil_div(rows, tile_rows(vectors)) * ceil_div(cols, kPanel) * depth;
-  return std::min<int64_t>(64, ceil_div(bytes, steps));
-}
-
-// The address need not be valid: a prefetch never faults.
-template <class T>
-M2A_INLINE Ahead ahead_of(const T* data, int64_t elements, int64_t step) {
-  return {reinterpret_cast<uintptr_t>(data) + elements * sizeof(T), step};
-}
-
-// Memory to fetch during a product whose sizes the caller does not know.
-struct Span {
-  Span() = default;
-  template <class T>
-  Span(const T* data, int64_t first, int64_t count)
-      : address(ahead_of(data, first, 0).address), bytes(data ? count * sizeof(T) : 0) {}
-
-  // Share number `index` of `count`, spread over the product.
-  Ahead during(const Product& product, int64_t index = 0, int64_t count = 1) const {
-    if (!bytes) return {};
-    return {address + bytes * index / count, ahead_step(bytes / count, product.rows, product.cols, product.depth)};
-  }
-
-  uintptr_t address = 0;
-  int64_t bytes = 0;
-};
-
-// Stops the compiler from working out all of a tile's addresses ahead of the loop, and spilling them.
-template <class T>
-M2A_INLINE T* opaque(T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
-}
+// Vectors need no setting up.
+struct [[maybe_unused]] TileScope {};
 
 template <int kRows, int kVectors>
 M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Word* right, float* out, int64_t cols,
@@ -154,59 +79,6 @@ inline void multiply(const Product& product, Ahead ahead = {}) {
       ahead.address = multiply_panel<kPanelVectors>(product, 0, right, out, cols, ahead);
     }
   }
-}
-
-struct Words {
-  const Word* data;
-  int64_t stride;
-};
-
-// A tile of `multiply_rows` has one sum for each lane.
-constexpr int kDotCols = 4, kDotRows = kLanes / kDotCols;
-
-// out[i, j] = Σ over `depth` words of left[i, ·] · right[j, ·], for too few columns to fill a vector: here the lanes
-// lie along the sum. `out` is written in whole tiles, and its stride is `cols` rounded up to them.
-__attribute__((noinline)) inline void multiply_rows(Words left, int64_t rows, Words right, int64_t cols, int64_t depth,
-                                                    float* out, Ahead ahead) {
-  const int64_t out_stride = round_up(cols, kDotCols);
-  for (int64_t row = 0; row < rows; row += kDotRows) {
-    for (int64_t col = 0; col < cols; col += kDotCols) {
-      const Word *a[kDotRows], *b[kDotCols];
-      Vec sums[kLanes];
-      M2A_UNROLL for (int i = 0; i < kDotRows; ++i) a[i] = left.data + std::min(row + i, rows - 1) * left.stride;
-      M2A_UNROLL for (int j = 0; j < kDotCols; ++j) b[j] = right.data + std::min(col + j, cols - 1) * right.stride;
-      M2A_UNROLL for (int i = 0; i < kLanes; ++i) sums[i] = Vec{};
-      const auto add_step = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
-        Vec column[kDotCols];
-        M2A_UNROLL for (int j = 0; j < kDotCols; ++j) column[j] = load(b[j] + at, count);
-        M2A_UNROLL for (int i = 0; i < kDotRows; ++i) {
-          const Vec words = load(a[i] + at, count);
-          M2A_UNROLL for (int j = 0; j < kDotCols; ++j) {
-            sums[i * kDotCols + j] = multiply_add(words, column[j], sums[i * kDotCols + j]);
-          }
-        }
-      };
-      int64_t at = 0;
-      for (; at + kLanes <= depth; at += kLanes) {
-        add_step(at, kLanes);
-        M2A_UNROLL for (int i = 0; i < 2; ++i, ahead.address += ahead.step) {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
-        }
-      }
-      if (at < depth) add_step(at, depth - at);
-      float tile[kLanes];
-      store_whole(tile, sum_each(sums));
-      M2A_UNROLL for (int i = 0; i < kDotRows; ++i) {
-        __builtin_memcpy(out + (row + i) * out_stride + col, tile + i * kDotCols, kDotCols * sizeof(float));
-      }
-    }
-  }
-}
-
-// As `ahead_step`, for `multiply_rows`.
-inline int64_t rows_ahead_step(int64_t bytes, int64_t rows, int64_t cols, int64_t depth) {
-  const int64_t steps = 2 * ceil_div(rows, kDotRows) * ceil_div(cols, kDotCols) * ceil_div(depth, kLanes);
-  return std::min<int64_t>(64, ceil_div(bytes, steps));
 }
 
 // The machine's peak, as benchmarks measure it: one tile's multiply-adds with no memory traffic.

@@ -87,10 +87,24 @@ M2A_INLINE void copy_along(Matrix<T> from, Word* to, int64_t stride) {
 template <class T>
 M2A_INLINE void copy_down(Matrix<T> from, Word* to, int64_t stride, float scale = 1) {
   for (int64_t row = 0; row < from.rows; row += kPerWord, to += stride) {
-    for (int64_t col = 0; col < from.cols; col += kLanes) {
+    int64_t col = 0;
+    if (std::is_same_v<T, Native> && scale == 1 && row + kPerWord <= from.rows) {
+      for (; col + kLanes <= from.cols; col += kLanes) {
+        store_whole(to + col, words_down(from.row(row) + col, from.stride, true, kLanes, 1));
+      }
+    }
+    for (; col < from.cols; col += kLanes) {
       store_whole(to + col, words_down(from.row(row) + col, from.stride, row + 1 < from.rows, from.cols - col, scale));
     }
   }
+}
+
+template <class T>
+M2A_INLINE void transpose_square(const T* from, int64_t from_stride, Word* to, int64_t to_stride) {
+  Vec square[kLanes];
+  M2A_UNROLL for (int i = 0; i < kLanes; ++i, from = opaque(from + from_stride)) square[i] = read_whole<Vec>(from);
+  transpose(square);
+  M2A_UNROLL for (int i = 0; i < kLanes; ++i, to = opaque(to + to_stride)) store_whole(to, square[i]);
 }
 
 // Writes [words(cols), rows], or without kWords [cols, rows] in floats.
@@ -100,6 +114,11 @@ M2A_INLINE void copy_transposed(Matrix<T> from, Word* to, int64_t stride, float 
   for (int64_t row = 0; row < from.rows; row += kLanes) {
     for (int64_t col = 0; col < from.cols; col += kLanes * kStep) {
       Vec square[kLanes];
+      if (kTiles && kWords && std::is_same_v<T, Native> && scale == 1 && row + kLanes <= from.rows &&
+          col + kLanes * kStep <= from.cols) {
+        transpose_square(from.row(row) + col, from.stride, to + col / kStep * stride + row, stride);
+        continue;
+      }
       M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
         square[i] = row + i >= from.rows ? Vec{}
                     : kWords             ? words_along(from.row(row + i) + col, from.cols - col, scale)
@@ -108,6 +127,23 @@ M2A_INLINE void copy_transposed(Matrix<T> from, Word* to, int64_t stride, float 
       transpose(square);
       M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
         if (col + i * kStep < from.cols) store_whole(to + (col / kStep + i) * stride + row, square[i]);
+      }
+    }
+  }
+}
+
+// Writes [cols, rows], contiguous.
+template <class T>
+__attribute__((noinline)) void store_transposed(Matrix<float> from, T* to) {
+  for (int64_t col = 0; col < from.cols; col += kLanes) {
+    for (int64_t row = 0; row < from.rows; row += kLanes) {
+      Vec square[kLanes];
+      M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
+        square[i] = row + i < from.rows ? load(from.row(row + i) + col, from.cols - col) : Vec{};
+      }
+      transpose(square);
+      M2A_UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (col + i < from.cols) store(to + (col + i) * from.rows + row, square[i], from.rows - row);
       }
     }
   }
@@ -133,21 +169,23 @@ M2A_INLINE Words view_down(Matrix<T> from, Word* spare, bool readable = true) {
   return {spare, padded(from.cols)};
 }
 
-// A right operand of [depth, cols], stored panel after panel so that a tile reads one run of memory.
+// A right operand of [depth, cols], stored panel after panel so that a tile reads one run of memory. For AMX,
+// zeros fill its depth up to whole tiles.
 struct Panels {
   Panels() = default;
   Panels(Scratch& scratch, int64_t depth, int64_t cols)
-      : step(std::min<int64_t>(kPanel, padded(cols))), size(words(depth) * step) {
+      : step(std::min<int64_t>(kPanel, padded(cols))), size((kTiles ? padded(words(depth)) : words(depth)) * step) {
     data = scratch.floats(size * ceil_div(cols, kPanel));
   }
 
   // Fills every `workers`-th panel from a matrix that is [cols, depth] if `transposed`.
   template <class T>
   __attribute__((noinline)) void fill(Matrix<T> from, bool transposed, int worker = 0, int workers = 1) const {
-    const int64_t cols = transposed ? from.rows : from.cols;
+    const int64_t cols = transposed ? from.rows : from.cols, used = words(transposed ? from.cols : from.rows) * step;
     for (int64_t col = worker * kPanel; col < cols; col += workers * kPanel) {
       const int64_t count = std::min<int64_t>(kPanel, cols - col);
       Word* panel = data + col / kPanel * size;
+      if (kTiles) std::fill(panel + used, panel + size, 0.0f);
       if (transposed) {
         copy_transposed(from.part(col, count, 0, from.cols), panel, step);
       } else {
@@ -161,3 +199,12 @@ struct Panels {
   Word* data = nullptr;
   int64_t step = 0, size = 0;
 };
+
+// Adds a GEMM's bias and what was there, and stores `count` elements at out[row, col].
+template <class T>
+M2A_INLINE void finish(const GemmParams& params, Vec value, int64_t row, int64_t col, int64_t count) {
+  T* out = static_cast<T*>(params.out) + row * params.cols + col;
+  if (params.bias) value += load(static_cast<const T*>(params.bias) + col, count);
+  if (params.accumulate) value += load(out, count);
+  store(out, value, count);
+}

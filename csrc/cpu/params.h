@@ -4,11 +4,27 @@
 #include <cstdint>
 #include <vector>
 
+// AMX needs Linux's permission, and a compiler that knows its instructions.
+#if defined(__x86_64__) && defined(__linux__) && (__clang_major__ >= 12 || (!defined(__clang__) && __GNUC__ >= 11))
+#define M2A_BUILDS_AMX 1
+#else
+#define M2A_BUILDS_AMX 0
+#endif
+
 namespace m2a {
 
 enum class Dtype { kFloat, kBfloat16, kHalf };
 
-// out = a · b (+ bias) (+ out), all of one dtype. a and out are contiguous.
+// A thin product that continues a larger one's sum. Both are contiguous.
+struct Extension {
+  const void* a;  // [rows, rank]
+  const void* b;  // [rank, cols], or [cols, rank] when b_transposed
+  Dtype b_dtype;
+  bool b_transposed;
+  int64_t rank;
+};
+
+// out = a · b (+ extensions) (+ bias) (+ out), all of one dtype. a and out are contiguous.
 struct GemmParams {
   Dtype dtype;
   int64_t rows, cols, depth;
@@ -19,6 +35,7 @@ struct GemmParams {
   const void* bias;  // [cols] or null
   void* out;
   bool accumulate;
+  std::vector<Extension> extensions = {};  // only for kernels with `tiles`
 };
 
 struct LoraFactor {
@@ -39,6 +56,7 @@ struct LoraTerm {
   uint64_t seed;
   uint32_t drop_threshold;  // 0 without dropout
   bool merged;              // B A is already in the weight, so y and dx need nothing from this term
+  void* g = nullptr;        // [tokens, rank]: where the backward pass leaves scale · dy B, if anywhere
 };
 
 struct KronTerm {
@@ -74,6 +92,7 @@ struct Kernels {
   void (*backward)(const AdapterParams&);
   // Runs `steps` rounds of multiply-adds on registers alone, on every thread, and returns the operations done.
   double (*spin)(int64_t steps);
+  bool tiles;
 };
 
 extern const Kernels kPortable;
@@ -81,6 +100,9 @@ extern const Kernels kPortable;
 extern const Kernels kAvx2;
 extern const Kernels kAvx512;
 extern const Kernels kAvx512Bf16;  // bf16 tensors only
+#endif
+#if M2A_BUILDS_AMX
+extern const Kernels kAmx;  // the same
 #endif
 
 }  // namespace m2a

@@ -78,7 +78,7 @@ float* Scratch::zeros(int64_t count) {
   return data;
 }
 
-Blocks::Blocks(const AdapterParams& params) : tokens(params.tokens) {
+Blocks::Blocks(const AdapterParams& params, int64_t tile) : tokens(params.tokens) {
   int64_t work = params.d_in + params.d_out;
   for (const LoraTerm& term : params.lora) work += term.rank * (params.d_in + params.d_out);
   bool narrow = true;
@@ -86,6 +86,7 @@ Blocks::Blocks(const AdapterParams& params) : tokens(params.tokens) {
   workers = workers_for(work * tokens);
   const bool small = !params.kron.empty() && narrow && work <= kSmallRank * (params.d_in + params.d_out);
   size = ceil_div(tokens, round_up(ceil_div(tokens, small ? kNarrowBlockTokens : kBlockTokens), workers));
+  size = round_up(size, tile);
   count = ceil_div(tokens, size);
   workers = static_cast<int>(std::min<int64_t>(workers, count));
 

@@ -68,7 +68,8 @@ struct Piece {
 // A batch cut into blocks of consecutive tokens. Worker w takes blocks w, w + workers, …: a fixed assignment, so
 // that sums are the same in every run.
 struct Blocks {
-  explicit Blocks(const AdapterParams& params);
+  // `tile` is the number of tokens that the products take at once, where fewer cost as much.
+  Blocks(const AdapterParams& params, int64_t tile);
 
   int64_t start(int64_t block) const { return block * size; }
   int64_t length(int64_t block) const { return std::min(size, tokens - block * size); }

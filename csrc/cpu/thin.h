@@ -142,3 +142,51 @@ __attribute__((noinline)) void collect(const Thin thin, const T* in, float* grad
     if (done < thin.rank) collect<kZipped, T, kRank == 8 ? 4 : 1>(thin, in, grad, accumulate, done);
   }
 }
+
+// A tile of `multiply_rows` has one sum for each lane.
+constexpr int kDotCols = 4, kDotRows = kLanes / kDotCols;
+
+// out[i, j] = Σ over `depth` words of left[i, ·] · right[j, ·], for too few columns to fill a vector: here the lanes
+// lie along the sum. `out` is written in whole tiles, and its stride is `cols` rounded up to them.
+__attribute__((noinline)) inline void multiply_rows(Words left, int64_t rows, Words right, int64_t cols, int64_t depth,
+                                                    float* out, Ahead ahead) {
+  const int64_t out_stride = round_up(cols, kDotCols);
+  for (int64_t row = 0; row < rows; row += kDotRows) {
+    for (int64_t col = 0; col < cols; col += kDotCols) {
+      const Word *a[kDotRows], *b[kDotCols];
+      Vec sums[kLanes];
+      M2A_UNROLL for (int i = 0; i < kDotRows; ++i) a[i] = left.data + std::min(row + i, rows - 1) * left.stride;
+      M2A_UNROLL for (int j = 0; j < kDotCols; ++j) b[j] = right.data + std::min(col + j, cols - 1) * right.stride;
+      M2A_UNROLL for (int i = 0; i < kLanes; ++i) sums[i] = Vec{};
+      const auto add_step = [&](int64_t at, int64_t count) __attribute__((always_inline)) {
+        Vec column[kDotCols];
+        M2A_UNROLL for (int j = 0; j < kDotCols; ++j) column[j] = load(b[j] + at, count);
+        M2A_UNROLL for (int i = 0; i < kDotRows; ++i) {
+          const Vec words = load(a[i] + at, count);
+          M2A_UNROLL for (int j = 0; j < kDotCols; ++j) {
+            sums[i * kDotCols + j] = multiply_add(words, column[j], sums[i * kDotCols + j]);
+          }
+        }
+      };
+      int64_t at = 0;
+      for (; at + kLanes <= depth; at += kLanes) {
+        add_step(at, kLanes);
+        M2A_UNROLL for (int i = 0; i < 2; ++i, ahead.address += ahead.step) {
+          __builtin_prefetch(reinterpret_cast<const void*>(ahead.address), 0, 2);
+        }
+      }
+      if (at < depth) add_step(at, depth - at);
+      float tile[kLanes];
+      store_whole(tile, sum_each(sums));
+      M2A_UNROLL for (int i = 0; i < kDotRows; ++i) {
+        __builtin_memcpy(out + (row + i) * out_stride + col, tile + i * kDotCols, kDotCols * sizeof(float));
+      }
+    }
+  }
+}
+
+// As `ahead_step`, for `multiply_rows`.
+inline int64_t rows_ahead_step(int64_t bytes, int64_t rows, int64_t cols, int64_t depth) {
+  const int64_t steps = 2 * ceil_div(rows, kDotRows) * ceil_div(cols, kDotCols) * ceil_div(depth, kLanes);
+  return std::min<int64_t>(64, ceil_div(bytes, steps));
+}

@@ -35,8 +35,10 @@ if is_stale(_library.origin):
 
 _kernels.m2a_run_step.restype = _kernels.m2a_add_product.restype = ctypes.c_char_p
 _kernels.m2a_spin.restype = ctypes.c_double
+_NAMES = ("portable", "avx2", "avx512", "avx512_bf16", "amx")
+BF16_SETS = _NAMES[3:]  # These have code for bf16 alone, and run that of avx512 for other dtypes.
 # Those that this machine has, the best last.
-INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_bf16")[: _kernels.m2a_best_level() + 1]
+INSTRUCTION_SETS = _NAMES[: _kernels.m2a_best_level() + 1]
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # `Dtype` in params.h
 
 
@@ -106,11 +108,12 @@ class _Pass:
         self.first_scalar = self.first_rows + 2 * len(self.tables)
         self._pack = struct.Struct(f"{self.first_scalar}q{sum(len(part.SCALARS) for part in form.call.parts)}d").pack
         self._steps = [_Step(self, number) for number in range(len(projections))]
-        self._library_wins = form.dtype == torch.bfloat16 and cpu_has_matrix_units()
+        # The least level at which our product beats the library's, which uses AMX wherever there is one.
+        self._inside_from = _NAMES.index("amx" if form.dtype == torch.bfloat16 and cpu_has_matrix_units() else "avx2")
 
     def run(self, batch: Batch, memory: list[Tensor]) -> None:
         schedule, words = self.form.schedule, self._words(batch, memory)
-        inside = _level > 0 and not self._library_wins if schedule == "auto" else schedule == "inside"
+        inside = _level >= self._inside_from if schedule == "auto" else schedule == "inside"
         for step in self._steps:
             if inside and batch.tokens >= step.merges_from:
                 merged = step.with_merged_weight(batch, memory)

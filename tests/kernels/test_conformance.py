@@ -73,4 +73,4 @@ def test_cpu_kernels_conform(instruction_set, target, check):
 @pytest.mark.parametrize("instruction_set", cpu.INSTRUCTION_SETS)
 def test_cpu_kernels_conform_at_real_widths(instruction_set, check):
     with cpu.using(instruction_set):
-        WIDE_CHECKS[check](Target("cpu", CPU, BF16 if "bf16" in instruction_set else FP32, "inside"))
+        WIDE_CHECKS[check](Target("cpu", CPU, BF16 if instruction_set in cpu.BF16_SETS else FP32, "inside"))

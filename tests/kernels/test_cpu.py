@@ -38,11 +38,13 @@ def threads(request):
 def test_every_instruction_set_of_this_cpu_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {"portable": set(), "avx2": {"avx2", "fma"}, "avx512": {"avx512bw"}, "avx512_bf16": {"avx512_bf16"}}
+    needs["amx"] = {"avx512_bf16", "amx_bf16"}
     assert list(cpu.INSTRUCTION_SETS) == [name for name, features in needs.items() if features <= flags]
 
 
 def test_each_instruction_set_runs_its_own_code():
     products = {"portable": 4 * 12, "avx2": 8 * 12, "avx512": 16 * 24, "avx512_bf16": 32 * 24}  # lanes × registers
+    products["amx"] = 32 * 32 * 32
     for name in cpu.INSTRUCTION_SETS:
         with cpu.using(name):
             assert cpu.spin(1, torch.bfloat16) == 2 * products[name]
@@ -192,7 +194,7 @@ def cases(draw):
 @given(case=cases(), seed=st.integers(0, 99))
 def test_random_shapes(name, case, seed):
     with cpu.using(name):
-        check_case(case, Target("cpu", CPU, torch.bfloat16 if "bf16" in name else torch.float32, "inside"), seed)
+        check_case(case, Target("cpu", CPU, torch.bfloat16 if name in cpu.BF16_SETS else torch.float32, "inside"), seed)
 
 
 @st.composite
@@ -215,7 +217,7 @@ def thin_cases(draw):
 @settings(max_examples=25)
 @given(case=thin_cases(), dtype=st.sampled_from([torch.float32, torch.bfloat16]), margin=st.integers(1, 33))
 def test_random_thin_shapes_and_strides(name, case, dtype, margin):
-    target = Target("cpu", CPU, torch.bfloat16 if "bf16" in name else dtype, "inside")
+    target = Target("cpu", CPU, torch.bfloat16 if name in cpu.BF16_SETS else dtype, "inside")
     with cpu.using(name):
         check_guarantee(case, target)
         problem = make_problem(case, target)

@@ -1,0 +1,11 @@
+#include "runtime.h"
+
+#if M2A_BUILDS_AMX
+#define M2A_LANES 16
+#define M2A_PAIRS 1
+#define M2A_TILES 1
+#define M2A_KERNELS kAmx
+M2A_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512vl,avx512dq,avx512bf16,amx-tile,amx-bf16")
+#include "kernels.h"
+M2A_END_TARGET
+#endif
