@@ -86,7 +86,9 @@ AdapterParams terms_of(const Step& step, Words words, bool merged) {
 
 // Tells whether every term ends in a product of its h or g with one matrix for all tokens.
 bool can_extend(const AdapterParams& params) {
-  const auto plain = [&](const LoraTerm& term) { return !term.ids && !term.gate && !(params.dy && term.drop_threshold); };
+  const auto plain = [&](const LoraTerm& term) {
+    return !term.ids && !term.gate && !(params.dy && term.drop_threshold);
+  };
   return params.kron.empty() && !params.lora.empty() && std::all_of(params.lora.begin(), params.lora.end(), plain);
 }
 
