@@ -101,6 +101,10 @@ M2A_EXPORT const char* m2a_add_product(void* out, const void* a, const void* b, 
   return m2a::failure_of([&] { m2a::kernels(level, params.dtype).gemm(params); });
 }
 
+M2A_EXPORT const char* m2a_fold(const m2a::FoldParams* params, int level) {
+  return m2a::failure_of([&] { m2a::kernels(level, params->dtype).fold(*params); });
+}
+
 M2A_EXPORT double m2a_spin(int steps, int bfloat16, int level) {
   return m2a::kernels(level, bfloat16 ? m2a::Dtype::kBfloat16 : m2a::Dtype::kFloat).spin(steps);
 }

@@ -27,6 +27,7 @@ namespace {
 #include "block.h"
 #include "forward.h"
 #include "backward.h"
+#include "loss.h"
 // clang-format on
 
 #if M2A_PAIRS
@@ -41,9 +42,10 @@ namespace {
 void any_gemm(const GemmParams& params) { M2A_BY_DTYPE(gemm); }
 void any_forward(const AdapterParams& params) { M2A_BY_DTYPE(forward); }
 void any_backward(const AdapterParams& params) { M2A_BY_DTYPE(backward); }
+void any_fold(const FoldParams& params) { M2A_BY_DTYPE(fold); }
 
 }  // namespace
 
-const Kernels M2A_KERNELS = {any_gemm, any_forward, any_backward, spin, kTiles};
+const Kernels M2A_KERNELS = {any_gemm, any_forward, any_backward, spin, kTiles, any_fold};
 
 }  // namespace m2a

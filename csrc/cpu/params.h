@@ -86,6 +86,18 @@ struct AdapterParams {
   std::vector<KronTerm> kron;
 };
 
+// A tile of logits and `Running`, as m2a_kernels/loss/cpu.py gives them, field for field.
+struct FoldParams {
+  void* tile;  // [tokens, words]
+  const int64_t* targets;
+  float *top, *total, *own;
+  float* pull;       // [tokens, width]
+  const void* last;  // [tokens, width], of the tile's dtype
+  int64_t tokens, words, width, first;
+  float scale, cap;  // a cap of 0 is none
+  Dtype dtype;
+};
+
 struct Kernels {
   void (*gemm)(const GemmParams&);
   void (*forward)(const AdapterParams&);
@@ -93,6 +105,7 @@ struct Kernels {
   // Runs `steps` rounds of multiply-adds on registers alone, on every thread, and returns the operations done.
   double (*spin)(int64_t steps);
   bool tiles;
+  void (*fold)(const FoldParams&);
 };
 
 extern const Kernels kPortable;

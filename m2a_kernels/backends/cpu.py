@@ -34,6 +34,7 @@ if is_stale(_library.origin):
     raise ImportError("the CPU kernels were built from another version of M2A; install m2a again, or run `make setup`")
 
 _kernels.m2a_run_step.restype = _kernels.m2a_add_product.restype = ctypes.c_char_p
+_kernels.m2a_fold.restype = ctypes.c_char_p
 _kernels.m2a_spin.restype = ctypes.c_double
 _NAMES = ("portable", "avx2", "avx512", "avx512_bf16", "amx")
 BF16_SETS = _NAMES[3:]  # These have code for bf16 alone, and run that of avx512 for other dtypes.
@@ -69,6 +70,11 @@ def using(name: str) -> Iterator[None]:
 def spin(steps: int, dtype: torch.dtype) -> float:
     """Multiply and add in registers alone, and return the operations done: timed, it gives the machine's peak."""
     return _kernels.m2a_spin(steps, dtype == torch.bfloat16, _level)
+
+
+def fold(params: bytes, dtype: torch.dtype) -> None:
+    """Run the loss's kernel. `params` is a `FoldParams` up to its dtype."""
+    _check(_kernels.m2a_fold(params + struct.pack("q", _DTYPES.index(dtype)), _level))
 
 
 def refusal(device: torch.device, dtype: torch.dtype, shapes: Sequence[ProjectionShape]) -> str | None:
