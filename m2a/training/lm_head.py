@@ -1,17 +1,12 @@
-"""A language model's head on its own, and its loss computed a chunk of tokens at a time."""
+"""A language model's head on its own."""
 
 import copy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-# With a vocabulary of 50,000, a chunk's fp32 logits take 51 MB.
-TOKENS_A_CHUNK = 256
 
 
 def is_causal(config: Any) -> bool:
@@ -45,6 +40,7 @@ class LMHead(nn.Module):
         super().__init__()
         self.headless = copy.copy(language_model)
         self.headless._modules = {**language_model._modules, language_model.base_model_prefix: _GivenStates()}
+        self.last_layer = language_model.get_output_embeddings()
 
     def forward(self, states: Tensor) -> Tensor:
         # The class's own method: a wrapper stored on the instance would be bound to the whole model.
@@ -74,34 +70,3 @@ def load_lm_head(classifier: PreTrainedModel, device: torch.device | None = None
     if hasattr(model.config, "output_router_logits"):
         model.config.output_router_logits = False
     return LMHead(model).to(device)
-
-
-def _chunk_losses(head: nn.Module, states: Tensor, targets: Tensor, with_kl: bool, detach: bool) -> Tensor:
-    log_p = head(states.flatten(0, 1)).float().log_softmax(-1).unflatten(0, states.shape[:2])
-    losses = [F.nll_loss(view, targets, reduction="sum") for view in log_p]
-    if with_kl:
-        teacher = log_p[0].detach() if detach else log_p[0]
-        losses.append(F.kl_div(log_p[1], teacher, log_target=True, reduction="sum"))
-    return torch.stack(losses)
-
-
-def token_losses(
-    head: nn.Module, states: Tensor, targets: Tensor, *, with_kl: bool = False, detach: bool = True
-) -> Tensor:
-    """Return each view's summed cross-entropy and then, if asked, the summed KL(first view ‖ second view).
-
-    A chunk's logits are dropped and computed again in the backward pass, so those of all tokens never exist at once.
-
-    Args:
-        states: [views, tokens, width], only where a token is predicted.
-        targets: [tokens]
-        detach: Whether the KL term leaves the first view alone.
-    """
-    total = states.new_zeros(len(states) + with_kl, dtype=torch.float32)
-    size = max(1, TOKENS_A_CHUNK // len(states))
-    # With no token to predict there is one empty chunk: DDP waits for the gradient of every parameter.
-    for start in range(0, max(1, len(targets)), size):
-        chunk = (head, states[:, start : start + size], targets[start : start + size], with_kl, detach)
-        last = start + size >= len(targets)  # Its logits are the first that the backward pass needs.
-        total = total + (_chunk_losses(*chunk) if last else checkpoint(_chunk_losses, *chunk, use_reentrant=False))
-    return total

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from m2a.training.lm_head import is_causal, token_losses
+from m2a.training.lm_head import is_causal
 from m2a.training.recipe import M2ARecipe
+from m2a.training.token_loss import token_loss
 
 IGNORE = -100
 Batch = dict[str, Any]
@@ -63,6 +64,7 @@ class Objective:
 
     def __post_init__(self) -> None:
         self.causal = is_causal(self.config)
+        self.labels_defer_logits = False  # The trainer sets this, if `speed_up` has made it so.
         self.auxiliary = self.task == "lm" and has_auxiliary_loss(self.config)
         self.lm_weight = 0.0 if self.lm_head is None else 1.0 if self.task == "lm" else self.recipe.lm_weight
         self.kl_weight = self.recipe.token_kl_weight if self.task == "lm" else self.recipe.kl_weight
@@ -96,7 +98,8 @@ class Objective:
         if self.lm_weight:
             if labels is None:
                 raise ValueError("mask_rate is 0, so the masked LM loss has nothing to predict")
-            batch["targets"] = labels
+            # Finding them waits for the device, which has least to finish now.
+            batch["targets"], batch["predicted"] = labels, (labels != IGNORE).flatten().nonzero()[:, 0]
         return batch
 
     def count(self, batch: Batch) -> Tensor:
@@ -110,7 +113,7 @@ class Objective:
 
         Return logits [views, rows, classes], states [views, predicted, width], and the model's auxiliary loss.
         """
-        inputs = {name: value for name, value in batch.items() if name not in ("labels", "targets")}
+        inputs = {name: value for name, value in batch.items() if name not in ("labels", "targets", "predicted")}
         ids, device = inputs.pop("attribute_ids", None), batch["input_ids"].device  # A model may end on another.
         if len(views) > 1:
             if "cu_seq_lens_q" in inputs:
@@ -122,10 +125,11 @@ class Objective:
             inputs["use_cache"] = False
         logits = states = auxiliary = None
         if self.task == "lm" and isinstance(self.lm_head, nn.Identity):
-            if self.auxiliary:  # With no token to predict, the model's loss is just what it adds.
+            # With no token to predict, the model's loss is just what it adds.
+            if self.auxiliary or self.labels_defer_logits:
                 inputs |= {"labels": torch.full_like(inputs["input_ids"], IGNORE), "num_items_in_batch": 1}
             outputs = model(**inputs, hide_rate=hide_rate)
-            states, auxiliary = outputs.logits, outputs.loss
+            states, auxiliary = outputs.logits, outputs.loss if self.auxiliary else None
         elif self.task == "lm":
             states = model(**inputs, hide_rate=hide_rate, skip_head=True).last_hidden_state
         else:
@@ -133,7 +137,7 @@ class Objective:
             logits = outputs.logits.to(device, torch.float32).unflatten(0, (len(views), -1))
             states = outputs.hidden_states[-1] if "targets" in batch else None
         if states is not None:
-            states = states.to(device).unflatten(0, (len(views), -1))[:, batch["targets"] != IGNORE]
+            states = states.to(device).unflatten(0, (len(views), -1)).flatten(1, 2).index_select(1, batch["predicted"])
         return logits, states, auxiliary
 
     def _task_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -151,10 +155,10 @@ class Objective:
             terms = heat**2 * log_p.exp() * (log_p - log_q)
         return (terms.sum(-1) * _labelled(labels)).sum()
 
-    def _token_losses(self, states: Tensor, batch: Batch, with_kl: bool) -> Tensor:
+    def _token_loss(self, states: Tensor, batch: Batch, weights: list[float], kl_weight: float = 0.0) -> Tensor:
         assert self.lm_head is not None
-        targets = batch["targets"][batch["targets"] != IGNORE]
-        return token_losses(self.lm_head, states, targets, with_kl=with_kl, detach=self.recipe.detach_personal)
+        targets = batch["targets"].flatten()[batch["predicted"]]
+        return token_loss(self.lm_head, states, targets, weights, kl_weight, detach=self.recipe.detach_personal)
 
     def loss(self, model: nn.Module, batch: Batch, counts: Tensor, *, separation: bool = False) -> Tensor:
         """Return a prepared batch's share of the step's loss, given the step's `counts`."""
@@ -177,9 +181,7 @@ class Objective:
                 total += kl_weight * self._distance((teacher_logits if separation else logits)[0], logits[-1], labels)
             terms.append(total / counts[0])
         if states is not None:
-            with_kl = self.task == "lm" and kl_weight > 0
-            factors = [*weights.values(), kl_weight] if with_kl else weights.values()
-            total = sum(w * term for w, term in zip(factors, self._token_losses(states, batch, with_kl), strict=True))
+            total = self._token_loss(states, batch, [*weights.values()], kl_weight if self.task == "lm" else 0.0)
             terms.append(self.lm_weight * total / counts[1])
         if auxiliary is not None:  # It is a mean over this batch.
             terms.append(auxiliary.to(counts.device) * self.count(batch)[1] / counts[1])
@@ -195,6 +197,6 @@ class Objective:
         logits, states, _ = self._forward(model, batch, (view,), 0.0)
         rows, tokens = self.count(batch).clamp(min=1)
         if self.task == "lm":
-            return self._token_losses(states, batch, False)[0] / tokens, None, None
+            return self._token_loss(states, batch, [1.0]) / tokens, None, None
         labels = batch.get("labels")
         return None if labels is None else self._task_loss(logits[0], labels) / rows, logits[0], labels

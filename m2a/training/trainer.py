@@ -21,6 +21,7 @@ from m2a.training.objective import Batch, Objective, has_auxiliary_loss, task_of
 from m2a.training.recipe import M2ARecipe
 from m2a.training.trainer_state import last_whole_checkpoint, load_progress, save_progress
 from m2a.wrapper.compat import use_one_gpu
+from m2a.wrapper.shortcuts import shortcuts_of
 
 logger = logging.getLogger(__name__)
 
@@ -117,6 +118,7 @@ class M2ATrainer(Trainer):
         self.objective: Objective = objective or Objective(
             self.recipe, task, model.config, tokenizer, self._find_lm_head(task), bool(self._attributes)
         )
+        self.objective.labels_defer_logits = "loss" in shortcuts_of(model.backbone)
         # The loss is already divided by the whole step's counts, so Trainer must not divide it again.
         self.model_accepts_loss_kwargs = True
         self.label_names = ["labels"]
