@@ -7,5 +7,8 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Compiling takes seconds for each model, so a test of it names a compiler itself.
+os.environ.setdefault("M2A_BLOCK_COMPILER", "none")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from m2a.speed import packing
-from m2a.speed.loss import part as loss
+from m2a.speed import blocks, loss, packing, projections
 from m2a.speed.outcome import Outcome
 from m2a.wrapper.model import M2AModel
 from m2a.wrapper.shortcuts import shortcuts_of
@@ -12,7 +11,12 @@ from m2a.wrapper.shortcuts import shortcuts_of
 logger = logging.getLogger("m2a")
 
 # In the order in which they are applied. Each attaches a shortcut under its name, or changes nothing.
-PARTS: dict[str, Callable[[M2AModel], Outcome]] = {"loss": loss.apply, "packing": packing.apply}
+PARTS: dict[str, Callable[[M2AModel], Outcome]] = {
+    "projections": projections.apply,
+    "loss": loss.apply,
+    "packing": packing.apply,
+    "blocks": blocks.apply,
+}
 
 
 class Report(dict[str, Outcome]):

@@ -25,6 +25,11 @@ def preparing_for_fsdp() -> bool:
     return frame is not None
 
 
+def caller_module() -> str:
+    """Return the name of the module whose code called the function that asks."""
+    return sys._getframe(2).f_globals.get("__name__", "")
+
+
 def plain_class(module: nn.Module) -> type:
     """Return a module's class as it was before `fully_shard`."""
     return type(module).__mro__[getattr(type(module), "_orig_cls_mro_index", 0)]
@@ -165,6 +170,13 @@ def writes_globals(block: nn.Module) -> bool:
 def with_side_effects(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo refuses any write to a global in a checkpointed region, even one that leaves nothing to repeat."""
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args, **kwargs)
+
+
+def hooks_of(module: nn.Module) -> list[Any]:
+    """Return what runs when a module is called, besides its class's `forward`."""
+    kinds = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    hooks = [hook for kind in kinds for hook in kind.values()]
+    return [*hooks, module.forward] if "forward" in vars(module) else hooks
 
 
 def attention_of(config: Any) -> str:

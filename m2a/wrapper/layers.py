@@ -1,5 +1,6 @@
 """The layer that takes a projection's place, and the adapter modules in it."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from m2a.wrapper.compat import children_of, parameters_of, with_side_effects
+from m2a.wrapper.compat import caller_module, children_of, parameters_of, with_side_effects
 from m2a.wrapper.config import M2AConfig, active_attributes
 from m2a.wrapper.row_layout import shapes_in_row
 from m2a.wrapper.scope import Binding, Frame, Owner, frame_of, scope
@@ -27,6 +28,7 @@ class Adapter(nn.Module):
         p, q, m, n = target.shape
         self.fine_kind, self.shapes = config.fine_kind if target.fine else None, shapes_in_row(target, config)
         self.first = slot * len(self.shapes)  # its first factor's place among a row's
+        self.first_in_block = 0  # and among those of a compiled block, where it is the same in every block
         self.dropout = float(config.dropout)
         self.coarse = config.coarse if target.coarse else None
         self.general = target.fine and config.general
@@ -71,11 +73,12 @@ class Adapter(nn.Module):
         if binding is None or self.fine_kind is None:
             return lora, kron
 
+        place = self.first_in_block if binding.of_block else self.first
         if self.general and binding.gate is not None:
             lora.append(LoRA(own["general_a"], own["general_b"], self.general_scale, dropout, binding.gate))
         if self.fine_kind == "lora":
             for rows, ids in zip(binding.rows, binding.ids, strict=True):
-                lora.append(LoRA(rows[self.first], rows[self.first + 1], self.fine_scale, dropout, None, ids))
+                lora.append(LoRA(rows[place], rows[place + 1], self.fine_scale, dropout, None, ids))
             return lora, kron
         factors = parameters_of(children_of(self)["fine_c"]).values()
         for index, (c, rows, ids) in enumerate(zip(factors, binding.rows, binding.ids, strict=False)):
@@ -83,7 +86,7 @@ class Adapter(nn.Module):
                 to_d = self.fine_map[index]
                 d = F.linear(rows.to(to_d), to_d).view(-1, *self.shapes[0])
             else:
-                d = rows[self.first]
+                d = rows[place]
             kron.append(Kron(c, d, ids, self.fine_scale))
         return lora, kron
 
@@ -107,7 +110,12 @@ class AdaptedLayer(nn.Module):
         except AttributeError:
             if name == "base" or name.startswith("_"):
                 raise
-            return getattr(self.base, name)
+        if name == "weight" and not torch.compiler.is_compiling() and caller_module().startswith("liger_kernel."):
+            raise RuntimeError(
+                f"Liger Kernel uses the weight of {self.name} without calling that layer, which would leave its "
+                "adapter out. Apply Liger without this kernel (for a head, fused_linear_cross_entropy=False)"
+            )
+        return getattr(self.base, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Tying weights assigns them."""
@@ -141,7 +149,8 @@ class GroupedLinear(nn.Linear):
     """A layer without adapters, such as a key, that shares its input with layers that have them."""
 
     owner: Owner
-    group: tuple[int, int]  # which of the frame's, and the place in it
+    group: "Group"
+    place: int
     fine = fused = False
 
     def forward(self, x: Tensor) -> Tensor:
@@ -152,26 +161,58 @@ class GroupedLinear(nn.Linear):
         return [Projection(weight, bias)]
 
 
+class Group:
+    """Layers that share an input, and so one call of the kernels. They hold it, and it keeps none of them alive."""
+
+    def __init__(self, layers: Sequence[Any], owner: Owner) -> None:
+        """`layers` are adapted ones, and after those any `nn.Linear`."""
+        self.__setstate__(list(layers))
+        for place, layer in enumerate(layers):
+            if type(layer) is nn.Linear:
+                layer.__class__ = GroupedLinear
+            vars(layer).update(owner=owner, group=self, place=place)
+
+    def __getstate__(self) -> list[Any]:
+        return [layer for member in self.members if (layer := member()) is not None]
+
+    def __setstate__(self, layers: list[Any]) -> None:
+        self.members = [weakref.ref(layer) for layer in layers]
+
+    def dissolve(self) -> None:
+        for layer in self.__getstate__():
+            del layer.place
+            if isinstance(layer, GroupedLinear):
+                del layer.owner, layer.group
+                layer.__class__ = nn.Linear  # type: ignore[assignment]
+            else:
+                layer.group = None
+
+
 def _from_group(layer: Any, x: Tensor, frame: Frame | None) -> Tensor | None:
     """The first of a group to be called computes for all. The others take their result if their input is the same."""
-    if frame is None or not frame.groups:
+    if frame is not None and frame.disabled:
         return None
     if torch.compiler.is_compiling():  # The last of the group clears what the first wrote.
         return with_side_effects(_share, layer, x, frame)
     return _share(layer, x, frame)
 
 
-def _share(layer: Any, x: Tensor, frame: Frame) -> Tensor | None:
-    group, place = layer.group
-    if scope.ready is None or scope.ready[0] != group:
+def _share(layer: Any, x: Tensor, frame: Frame | None) -> Tensor | None:
+    group, place = layer.group, layer.place
+    if scope.ready is None or scope.ready[0] is not group:
         layers, linears = [], []
-        for each in frame.groups[group]:
+        for member in group.members:
+            if (each := member()) is None:
+                continue
             base = each if type(each) is GroupedLinear else children_of(each).get("base", each)
             if not is_hooked(each) and (linear := _weight_and_bias(base)) is not None:
                 layers.append(each)
                 linears.append(linear)
-        places = [each.group[1] for each in layers]
-        if place not in places or not any([each.fine for each in layers]):  # noqa: C419 (quicker)
+        places = [each.place for each in layers]
+        if place not in places or type(layers[0]) is GroupedLinear:
+            return None
+        # Without ids to find, a group needs no frame. So it saves the same tensors when it is recomputed without one.
+        if frame is None and any([each.fine for each in layers]):  # noqa: C419 (quicker)
             return None
         outputs = dict(zip(places, _project(layers, linears, x, frame), strict=True))
         scope.ready = group, x, torch.is_grad_enabled(), outputs
@@ -259,6 +300,11 @@ def _move(projections: list[Projection], cu_seqlens: Tensor | None, device: torc
                 if (tensor := getattr(term, name)) is not None:
                     setattr(term, name, tensor.to(device))
     return None if cu_seqlens is None else cu_seqlens.to(device)
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Tell whether the kernels can compute all of a layer, as they must for it to share a call."""
+    return not is_hooked(layer) and _weight_and_bias(children_of(layer).get("base", layer)) is not None
 
 
 def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None] | None:

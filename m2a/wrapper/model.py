@@ -164,7 +164,7 @@ class M2AModel(Persistence):
 
     def disable_adapter(self) -> contextlib.AbstractContextManager[None]:
         """Run the backbone without any adapter, within the block. A head, or a backbone, stays as it was trained."""
-        return opened(replace(self._new_frame(), groups=(), disabled=True))
+        return opened(replace(self._new_frame(), disabled=True))
 
     def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         """As on the backbone, and the model still compiles whole."""
@@ -193,9 +193,7 @@ class M2AModel(Persistence):
         return self._generates and getattr(self.backbone, "accepts_loss_kwargs", True)
 
     def _new_frame(self) -> Frame:
-        if is_disabled(self._owner):
-            return Frame(self._owner, scope.frame, disabled=True)
-        return Frame(self._owner, scope.frame, groups=self._adapted.groups)
+        return Frame(self._owner, scope.frame, disabled=is_disabled(self._owner))
 
     def _prepare(
         self, kwargs: dict[str, Any], given: Ids | None, training: bool, hide_rate: float, *, packs: bool = True

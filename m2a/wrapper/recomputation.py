@@ -72,6 +72,10 @@ def undo(backbone: nn.Module) -> None:
             handle.remove()
 
 
+def is_own_hook(hook: Any) -> bool:
+    return hook in (_enter, _enter_last, _leave)
+
+
 def _refuse_ids(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
     if kwargs.get("attribute_ids") is not None and (block := innermost_block()) and not block.disabled:
         raise TypeError("the backbone would ignore attribute_ids, and take those of use_ids; call the M2AModel")

@@ -39,6 +39,7 @@ class Binding:
         repeats: a layer may get several rows for each sample, as with beams
         most_rows: in `generate`, the most rows that each layer has had. Fewer mean that samples were dropped.
         even_images: every sample has the same number of images, so a tower's rows can be told apart
+        of_block: it is made for compiled code, and `rows` has only one block's factors
     """
 
     samples: int
@@ -51,6 +52,7 @@ class Binding:
     repeats: bool = False
     most_rows: dict[str, int] | None = None
     even_images: bool = False
+    of_block: bool = False
 
 
 @dataclass(eq=False)
@@ -59,7 +61,6 @@ class Frame:
 
     Args:
         outer: the call's frame, or the block's, that was open before, and may be another model's
-        groups: the layers that share an input, and so one call of the kernels
         standing: from `use_ids`: the ids of calls that bring none
         bind: from `use_ids`: makes their binding, for a layer that is reached without the wrapper
         layout: from `speed_up`: how the call's batch is to be packed
@@ -69,7 +70,6 @@ class Frame:
     owner: Owner
     outer: "Frame | None"
     binding: Binding | None = None
-    groups: Sequence[Sequence[Any]] = ()
     disabled: bool = False
     standing: Tensor | None = None
     bind: Callable[[], Binding | None] | None = None

@@ -138,7 +138,7 @@ class _Runner(ContinuousMixin):
         # A batch may be padded past its last boundary. Those tokens' results are dropped, so they can be anyone's.
         binding.cu_seqlens = torch.cat([bounds[:-1], bounds.new_full((1,), batch["input_ids"].shape[1])])
         kept = batch.pop("logits_to_keep", None) if self.adapts_head else None  # Boundaries count all tokens.
-        output = within(Frame(self.frame.owner, None, binding, self.frame.groups), self.backbone, **batch)
+        output = within(Frame(self.frame.owner, None, binding), self.backbone, **batch)
         if kept is not None:
             output.logits = output.logits[:, kept]
         return output

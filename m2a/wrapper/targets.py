@@ -153,21 +153,25 @@ def find_output(model: Any, head: Sequence[str]) -> str:
     return found[0]
 
 
-def find_groups(model: nn.Module, targets: Sequence[Target]) -> list[list[str]]:
-    """Return the names of layers that are expected to share an input. A wrong guess wastes work, and is not wrong."""
+def find_groups(model: nn.Module, targets: Sequence[Target], *, fine: bool = True) -> list[list[str]]:
+    """Return the names of layers that are expected to share an input. A wrong guess wastes work, and is not wrong.
+
+    Args:
+        fine: choose the groups that have an adapter for each id, or else those that have only shared ones
+    """
     modules, by_name, groups = structure.modules_of(model), {target.name: target for target in targets}, []
-    for path in dict.fromkeys(structure.ancestors(target.name)[0] for target in targets if target.fine):
+    for path in dict.fromkeys(structure.ancestors(target.name)[0] for target in targets):
         parent = modules[path]
         if _CROSS.search(f"{path} {type(parent).__name__}") or getattr(parent, "is_cross_attention", False):
             continue
         for leaves in _SIBLINGS:
-            names = [f"{path}.{leaf}" for leaf in leaves]
+            names = [name for leaf in leaves if (name := f"{path}.{leaf}") in modules]
             names = [name for name in names if not structure.why_not_by_sample(name, modules)]
             adapted = [name for name in names if name in by_name]
             plain = [name for name in names if name not in by_name and type(modules.get(name)) is nn.Linear]
             names = adapted + plain
             one_width = len({widths(modules[name])[0] for name in names}) == 1
-            if len(names) > 1 and one_width and any(by_name[name].fine for name in adapted):
+            if len(names) > 1 and one_width and adapted and any(by_name[name].fine for name in adapted) == fine:
                 groups.append(names)
     return groups
 

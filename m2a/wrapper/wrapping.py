@@ -10,7 +10,7 @@ from m2a.rows.tables import IdTable, Tables, check_fits
 from m2a.wrapper import heads, recomputation, shortcuts
 from m2a.wrapper.compat import children_of, execution_device
 from m2a.wrapper.config import M2AConfig, active_attributes
-from m2a.wrapper.layers import AdaptedLayer, Adapter, GroupedLinear
+from m2a.wrapper.layers import AdaptedLayer, Adapter, Group
 from m2a.wrapper.row_layout import initial_row, row_width
 from m2a.wrapper.scope import Owner
 from m2a.wrapper.targets import Target, find_groups, find_head, find_targets
@@ -88,13 +88,11 @@ class Adapted:
     Args:
         trained: the backbone's parameters that train
         fine: the adapters that have a part of each row, in the row's order
-        groups: the layers that share an input
         takes_keyword: whether the backbone can be given `recomputation.KEYWORD`
     """
 
     trained: list[nn.Parameter]
     fine: list[Adapter]
-    groups: list[list[nn.Module]]
     takes_keyword: bool
 
 
@@ -115,29 +113,24 @@ def adapt(backbone: nn.Module, config: M2AConfig, plan: Plan, owner: Owner) -> A
         trained += [parameter for adapter in adapters for parameter in adapter.parameters()]
     _swap(backbone, swaps)
 
-    groups: list[list[Any]] = []
     for group in names:
         layers = [layer for layer in map(backbone.get_submodule, group) if type(layer) in (nn.Linear, AdaptedLayer)]
-        groups.append(layers)
-        for place, layer in enumerate(layers):
-            layer.__class__ = GroupedLinear if type(layer) is nn.Linear else AdaptedLayer
-            vars(layer).update(owner=owner, group=(len(groups) - 1, place))
+        Group(layers, owner)
     takes_keyword = recomputation.listen_for_keyword(backbone, [each.name for each in plan.targets if each.fine])
     recomputation.prepare(backbone)
 
     if config.train_backbone:
         trained = list(backbone.parameters())
-    return Adapted([parameter for parameter in trained if not is_quantised(parameter)], fine, groups, takes_keyword)
+    return Adapted([parameter for parameter in trained if not is_quantised(parameter)], fine, takes_keyword)
 
 
 def unwrap(backbone: Any) -> None:
     """Undo `adapt`, in place."""
     shortcuts.undo(backbone)
-    _swap(backbone, {layer: layer.base for layer in backbone.modules() if isinstance(layer, AdaptedLayer)})
     for module in backbone.modules():
-        if isinstance(module, GroupedLinear):
-            del module.owner, module.group
-            module.__class__ = nn.Linear  # type: ignore[assignment]
+        if isinstance(group := vars(module).get("group"), Group):
+            group.dissolve()
+    _swap(backbone, {layer: layer.base for layer in backbone.modules() if isinstance(layer, AdaptedLayer)})
     recomputation.undo(backbone)
     heads.demote(backbone)
     for parameter in backbone.parameters():
