@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 _CHECKPOINTING = ("_gradient_checkpointing_func", "checkpoint_fn")
+_HOOK = -1  # PyTorch's own keys count up from 0.
 _WRAPPERS = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
 
 
@@ -170,6 +171,23 @@ def writes_globals(block: nn.Module) -> bool:
 def with_side_effects(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo refuses any write to a global in a checkpointed region, even one that leaves nothing to repeat."""
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args, **kwargs)
+
+
+def set_hooks(module: nn.Module, before: Callable[..., Any], after: Callable[..., Any] | None = None) -> None:
+    """Add a pre-hook that gets the keywords, and a hook that runs even after an error.
+
+    Their key is the same in every module. Dynamo guards on it, so with PyTorch's keys no two blocks would look alike.
+    """
+    module._forward_pre_hooks[_HOOK], module._forward_pre_hooks_with_kwargs[_HOOK] = before, True
+    if after is not None:
+        module._forward_hooks[_HOOK], module._forward_hooks_always_called[_HOOK] = after, True
+
+
+def remove_hooks(module: nn.Module) -> None:
+    """Undo `set_hooks`."""
+    before = (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs)
+    for hooks in (*before, module._forward_hooks, module._forward_hooks_always_called):
+        hooks.pop(_HOOK, None)
 
 
 def hooks_of(module: nn.Module) -> list[Any]:

@@ -16,7 +16,6 @@ from m2a.wrapper import compat
 from m2a.wrapper.scope import innermost_block, scope, switch, within
 
 KEYWORD = "m2a_frame"
-_HANDLES = "_m2a_hooks"
 
 
 class _Replaying:
@@ -48,12 +47,9 @@ def listen_for_keyword(backbone: nn.Module, layers: Iterable[str]) -> bool:
         ancestors = [name.rsplit(".", cut)[0] for cut in range(1, name.count(".") + 1)]
         paths |= set([path for path in ancestors if takes_keywords(backbone.get_submodule(path))][:1])
     for path in paths if takes_keywords(backbone) else ():
-        module = backbone.get_submodule(path)
-        if _HANDLES not in vars(module):
-            passes_on = any(other.startswith(f"{path}.") for other in paths)
-            enter = module.register_forward_pre_hook(_enter if passes_on else _enter_last, with_kwargs=True)
-            setattr(module, _HANDLES, (enter, module.register_forward_hook(_leave, always_call=True)))
-    setattr(backbone, _HANDLES, (backbone.register_forward_pre_hook(_refuse_ids, with_kwargs=True),))
+        passes_on = any(other.startswith(f"{path}.") for other in paths)
+        compat.set_hooks(backbone.get_submodule(path), _enter if passes_on else _enter_last, _leave)
+    compat.set_hooks(backbone, _refuse_ids)
     return bool(paths) and takes_keywords(backbone)
 
 
@@ -68,8 +64,7 @@ def undo(backbone: nn.Module) -> None:
         if type(function) is _Replaying:
             setattr(module, name, function.checkpoint)
     for module in backbone.modules():
-        for handle in vars(module).pop(_HANDLES, ()):
-            handle.remove()
+        compat.remove_hooks(module)
 
 
 def is_own_hook(hook: Any) -> bool:
