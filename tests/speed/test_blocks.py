@@ -37,7 +37,7 @@ def compiled():
     """Tests share it, since tracing takes seconds. Each leaves it as it was."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         use_compiler(monkeypatch, "m2a_counting")
-        fast, plain = pair(**EVERYWHERE)
+        fast, plain = pair(coarse_targets="all-linear")
         assert_same_step(fast, plain, 4, 4)  # Sizes that are equal by chance must not be tied.
         assert len(graphs) == 1
     return fast, plain
@@ -110,6 +110,7 @@ def test_a_checkpoint_around_the_block_recomputes_it_with_its_own_ids(compiled, 
             layers(fast)[index] = block
     two_passes(plain)
     assert_same(gradients(fast), gradients(plain))
+    assert not graphs
 
 
 def test_saving_and_merging_leave_no_trace(compiled, tmp_path):
