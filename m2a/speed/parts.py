@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from m2a.speed import blocks, loss, packing, projections
+from m2a.speed import blocks, packing, projections
+from m2a.speed.loss import part as loss
 from m2a.speed.outcome import Outcome
 from m2a.wrapper.model import M2AModel
 from m2a.wrapper.shortcuts import shortcuts_of
