@@ -3,6 +3,7 @@
 import copy
 import types
 
+import numpy as np
 import pytest
 import torch
 from support.compiled_blocks import batch, graphs, only, step, use_compiler
@@ -22,6 +23,22 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def llama_is_restored(monkeypatch):
     for name in ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP"):
         monkeypatch.setattr(modeling_llama, name, getattr(modeling_llama, name))
+
+
+@pytest.fixture(autouse=True)
+def interpreter_runs_liger(monkeypatch):
+    """The interpreter lacks libdevice, and leaves a float argument a Python number, where the compiler makes a scalar."""
+    if DEVICE == "cpu":
+        import triton.language as tl
+        from triton.runtime import interpreter
+
+        def convert(value, others=interpreter._implicit_cvt):
+            if type(value) is not float:
+                return others(value)
+            return tl.tensor(interpreter.TensorHandle(np.array([value], dtype=np.float32), tl.float32), tl.float32)
+
+        monkeypatch.setattr(interpreter, "_implicit_cvt", convert)
+        monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x))
 
 
 def wrap(backbone, **settings):
