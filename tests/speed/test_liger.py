@@ -59,19 +59,20 @@ def kernels_in(loss):
     return {name.removeprefix("Liger").removesuffix("FunctionBackward") for name in found if "Liger" in name}
 
 
+@pytest.mark.parametrize("with_loss", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("when", ["before wrapping", "after wrapping", "after speed_up"])
-def test_ligers_patches_keep_the_adapters(monkeypatch, when):
+def test_ligers_patches_keep_the_adapters(monkeypatch, when, with_loss):
     use_compiler(monkeypatch, "m2a_counting")
     plain = wrap(tiny_model("llama", "clm"), fine_targets="all-linear")
     expected, backbone = step(plain, small(plain)), tiny_model("llama", "clm")
     if when == "before wrapping":
-        patches.apply_liger_kernel_to_llama(model=backbone)
+        patches.apply_liger_kernel_to_llama(model=backbone, fused_linear_cross_entropy=with_loss)
     model = wrap(backbone, fine_targets="all-linear")
     if when == "after wrapping":
-        patches.apply_liger_kernel_to_llama(model=model.backbone)
+        patches.apply_liger_kernel_to_llama(model=model.backbone, fused_linear_cross_entropy=with_loss)
     report = m2a.speed_up(model)
     if when == "after speed_up":
-        patches.apply_liger_kernel_to_llama(model=model.backbone)
+        patches.apply_liger_kernel_to_llama(model=model.backbone, fused_linear_cross_entropy=with_loss)
     else:
         assert report["blocks"] == (False, "the blocks use Liger's kernels already")
     assert_same(step(model, small(model)), expected, 1e-4)
