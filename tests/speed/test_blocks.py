@@ -143,7 +143,7 @@ def test_a_copy_trains_by_itself_and_takes_new_ids(compiled, duplicate):
 @pytest.mark.parametrize(
     ("family", "task", "compiler"),
     [
-        ("llama", "clm", "m2a_counting"),
+        pytest.param("llama", "clm", "m2a_counting", marks=exhaustive),
         pytest.param("llama", "clm", "inductor", marks=exhaustive),
         pytest.param("llama", "clm", "m2a_counting_aot", marks=exhaustive),
         pytest.param("bert", "classification", "m2a_counting_aot", marks=exhaustive),
