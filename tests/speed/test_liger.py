@@ -27,7 +27,7 @@ def llama_is_restored(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def interpreter_runs_liger(monkeypatch):
-    """The interpreter lacks libdevice, and leaves a float argument a Python number, where the compiler makes a scalar."""
+    """The interpreter lacks libdevice, and does not make a scalar of a float argument, as the compiler does."""
     if DEVICE == "cpu":
         import triton.language as tl
         from triton.runtime import interpreter
