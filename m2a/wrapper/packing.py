@@ -18,7 +18,11 @@ _LEAKS = "this batch is packed, but the backbone would let its segments attend t
 def segments(samples: int, inputs: Tensor, position_ids: Tensor | None, cu_seq_lens: Tensor | None) -> Tensor | None:
     """Return the boundaries of a packed batch's samples, or None if each row of `inputs` is one sample."""
     if cu_seq_lens is not None:
-        if cu_seq_lens.shape[0] != samples + 1:
+        if cu_seq_lens.shape[0] > samples + 1:  # TRL rounds their number up with empty ones.
+            spare, cu_seq_lens = cu_seq_lens[samples:], cu_seq_lens[: samples + 1]
+            message = "cu_seq_lens_q marks more segments than attribute_ids has rows; expected a row for each segment"
+            _require((spare == spare[0]).all(), message)
+        elif cu_seq_lens.shape[0] <= samples:
             raise ValueError(
                 f"attribute_ids has {samples} rows, but cu_seq_lens_q marks {cu_seq_lens.shape[0] - 1} segments; "
                 "expected a row for each segment"
@@ -87,6 +91,7 @@ def _tell_flash(kwargs: dict[str, Any], bounds: Tensor, inputs: Tensor, can: Sep
     for name, value in (("cu_seq_lens_k", bounds), ("max_length_q", longest), ("max_length_k", longest)):
         if kwargs.get(name) is None:
             kwargs[name] = value
+    kwargs["cu_seq_lens_k"] = kwargs["cu_seq_lens_k"][: len(bounds)]
 
 
 def _check_mask(mask: Any, segment: Tensor) -> None:

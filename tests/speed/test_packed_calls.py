@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import m2a
+from experiments.architectures import use_flash_stand_in
 from m2a.speed.packing import part
 from m2a.wrapper.compat import plain_name
 
@@ -163,11 +164,20 @@ def test_the_reason_is_logged_once(caplog):
 def test_a_call_without_a_kernel_takes_the_ordinary_path(monkeypatch):
     monkeypatch.setattr(part, "refusal", lambda device, dtype, size, dropout: "no dropout" if dropout else None)
     model = wrap(tiny_model("bert", attention_probs_dropout_prob=0.1))
-    assert "not where the model is now: no dropout" in pack(model).detail
+    assert "not as the model is now: no dropout" in pack(model).detail
     for training, segments in ((True, None), (False, LENGTHS)):
         with spied() as attend:
             model.train(training)(**padded())
         assert segments_seen(attend) == segments
+
+
+def test_attention_that_someone_has_replaced_is_kept(monkeypatch):
+    fast, plain = pair(wrapped("llama", "clm"))
+    with monkeypatch.context() as patch:
+        patch.setattr(F, "scaled_dot_product_attention", functools.partial(F.scaled_dot_product_attention))
+        assert_agree(fast, plain, padded(), None)
+    use_flash_stand_in(fast.backbone), use_flash_stand_in(plain.backbone)
+    assert_agree(fast, plain, padded(), None)
 
 
 def test_a_loss_from_outside_that_reads_padding_raises():

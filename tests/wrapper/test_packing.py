@@ -38,6 +38,14 @@ def test_flash_attention_gets_all_its_keywords(family, rows):
     assert_as_unpacked(model, rows, cu_seq_lens_q=BOUNDS)
 
 
+@pytest.mark.parametrize("flash", [False, True])
+def test_empty_segments_at_the_end_need_no_ids(flash):
+    model, rounded = model_of("llama", flash=flash), torch.cat([BOUNDS, BOUNDS[-1:].repeat(11)]).int()
+    assert_as_unpacked(model, cu_seq_lens_q=rounded, cu_seq_lens_k=rounded)
+    with pytest.raises(ValueError, match="more segments than attribute_ids has rows"):
+        model(tokens(1, 14), attribute_ids=IDS[:3], cu_seq_lens_q=rounded)
+
+
 def test_roberta_gets_positions_that_start_where_its_own_do():
     assert_as_unpacked(model_of("roberta", flash=True), cu_seq_lens_q=BOUNDS)
 

@@ -20,7 +20,7 @@ from m2a.wrapper.scope import Owner, scope, switch
 from m2a.wrapper.structure import arguments_of
 from m2a_kernels.compat import assert_on_device
 
-FLASH_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+BOUNDARY_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 _READS_PADDING = (
     "the loss depends on outputs at padded places, which speed_up does not compute. Mask them out of the loss, "
@@ -69,7 +69,7 @@ def _pack(owner: Owner, names: Sequence[str], stack: nn.Module, args: tuple[Any,
     for name in _BY_TOKEN:
         if kwargs.get(name) is not None:
             kwargs[name] = _packed(kwargs[name], layout)
-    for name in FLASH_KEYWORDS:  # Their numbers would have a block compiled again for each batch.
+    for name in BOUNDARY_KEYWORDS:  # Their numbers would have a block compiled again for each batch.
         kwargs.pop(name, None)
     # transformers makes no mask if it is given one of four dimensions. Any other attention than ours fails on this
     # one, as in a recomputation that has lost its frame, and so cannot join the segments silently.

@@ -1,16 +1,19 @@
 """Decide whether a model's batches can be packed, and then whether each call's can."""
 
+import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from m2a.rows.compat import is_sharded
 from m2a.speed.outcome import Outcome
-from m2a.speed.packing.hooks import FLASH_KEYWORDS, Hooks
+from m2a.speed.packing.hooks import BOUNDARY_KEYWORDS, Hooks
 from m2a.speed.packing.layout import Layout, Traits, lay_out
 from m2a.speed.packing.probe import Probe, brief
 from m2a.speed.packing.survey import Unsuited, Use, survey
@@ -27,10 +30,11 @@ logger = logging.getLogger("m2a")
 
 # Any other keyword may hold something for each place, or change what attention does.
 _KNOWN = {
-    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", *FLASH_KEYWORDS),
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids", *BOUNDARY_KEYWORDS),
     *("labels", "shift_labels", "num_items_in_batch", "logits_to_keep", KEYWORD),
-    *("return_dict", "output_hidden_states", "output_router_logits"),
+    *("return_dict", "output_hidden_states", "output_router_logits", "use_cache", "output_attentions"),
 }
+_FOR_ATTENTION = ("is_causal", "sliding_window", "softcap", "scaling", "dropout")
 
 
 def apply(model: M2AModel) -> Outcome:
@@ -83,6 +87,7 @@ class _Packing(Shortcut):
             except BaseException:
                 self.hooks.remove()
                 raise
+        self.named = {*structure.arguments_of(backbone), *structure.arguments_of(stack), *_FOR_ATTENTION}
         self.told: set[str] = set()
 
     def summary(self, backbone: nn.Module) -> str:
@@ -92,8 +97,8 @@ class _Packing(Shortcut):
         elif not self.traits.left:
             text += ", unless the padding is on the left"
         # Trainer may yet move the model, or turn autocast on.
-        reason = self._no_kernel(backbone, execution_device(self.stack), True)
-        return text if reason is None else f"{text}; but not where the model is now: {reason}"
+        reason = _foreign_code(self.stack) or self._no_kernel(backbone, execution_device(self.stack), True)
+        return text if reason is None else f"{text}; but not as the model is now: {reason}"
 
     def separates(self, backbone: nn.Module, frame: Frame, kwargs: Mapping[str, Any], bounds: Tensor | None) -> bool:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -111,16 +116,8 @@ class _Packing(Shortcut):
 
     def _layout(self, backbone: Any, kwargs: Mapping[str, Any], bounds: Tensor | None) -> Layout | str:
         config = self.stack.config
-        for name, value in kwargs.items():
-            idle = (
-                value is None or (value is False and name != "is_causal") or (name == "use_cache" and not self.caches)
-            )
-            if not idle and name not in _KNOWN:
-                return f"it has {name}"
-        if self.caches and kwargs.get("use_cache") is None and getattr(config, "use_cache", True):
-            return "it returns a cache, unless use_cache=False"
-        if config.output_attentions and kwargs.get("output_attentions") is not False:
-            return "the config has output_attentions"
+        if (reason := self._unsuited_keyword(kwargs, config) or _foreign_code(self.stack)) is not None:
+            return reason
         name = "input_ids" if kwargs.get("input_ids") is not None else "inputs_embeds"
         inputs = kwargs.get(name)
         if not isinstance(inputs, Tensor) or inputs.ndim != (2 if name == "input_ids" else 3) or not inputs.numel():
@@ -134,6 +131,17 @@ class _Packing(Shortcut):
         device = self.stack.device  # The inputs of a model that is spread over devices may be on the CPU.
         reason = self._no_kernel(backbone, inputs.device if device.type == "meta" else device, self.stack.training)
         return reason or lay_out(kwargs, inputs, bounds, self.traits, config)
+
+    def _unsuited_keyword(self, kwargs: Mapping[str, Any], config: Any) -> str | None:
+        for name, value in kwargs.items():
+            # A flag or a number that the model does not name is for a trainer's own head.
+            idle = value is None or (type(value) in (bool, int, float) and name not in self.named)
+            if not idle and name not in _KNOWN:
+                return f"it has {name}"
+        for name in ("use_cache", "output_attentions") if self.caches else ("output_attentions",):
+            if getattr(config, name, name == "use_cache") if kwargs.get(name) is None else kwargs[name]:
+                return f"{name} is set, in the call or in the config"
+        return None
 
     def _no_kernel(self, backbone: nn.Module, device: torch.device, training: bool) -> str | None:
         dtype = heads.compute_dtype(backbone)
@@ -151,6 +159,17 @@ def _stack_of(modules: structure.Modules) -> Any:
     if execution_device(modules[stacks[0]]).type == "meta":
         raise Unsuited("it has no weights yet, and so cannot be tried out")
     return modules[stacks[0]]
+
+
+def _foreign_code(stack: Any) -> str | None:
+    """Find what others have put in that needs the batch's rows. Sequence parallelism replaces attention."""
+    function = ALL_ATTENTION_FUNCTIONS.get(attention_of(stack.config))
+    stock = function is None or getattr(function, "__module__", "").startswith("transformers.")
+    if not stock or not inspect.isbuiltin(F.scaled_dot_product_attention):
+        return "its attention function is not one of transformers' own"
+    if hasattr(stack.get_input_embeddings(), "neftune_noise_alpha"):
+        return "NEFTune scales its noise by the length of a row"
+    return None
 
 
 def _body_of(stack: nn.Module, uses: list[Use]) -> nn.Module:
