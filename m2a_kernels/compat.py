@@ -17,6 +17,18 @@ def is_traced() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._are_functorch_transforms_active()
 
 
+def is_transformed() -> bool:
+    """Tell whether forward mode or one of `torch.func`'s transforms is at work, outside the compiler."""
+    if torch.compiler.is_compiling():
+        return False
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Return a number that each write to the tensor changes, or None if writes are not counted."""
+    return None if tensor.is_inference() else tensor._version
+
+
 def constant_when_compiled(function: _Function) -> _Function:
     """Do what `torch.compiler.assume_constant_result` does, without the second that it takes to import Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -27,9 +27,9 @@ def drop_threshold(dropout: float) -> int:
     return int(dropout * 2**24)
 
 
-def keep_mask(seed: Tensor, tokens: int, width: int, dropout: float) -> Tensor:
-    """Return bool [tokens, width]: which elements of x one term keeps."""
-    token = torch.arange(tokens, device=seed.device)
+def keep_mask(seed: Tensor, tokens: int, width: int, dropout: float, first: int = 0) -> Tensor:
+    """Return bool [tokens, width]: which elements of x one term keeps, from token number `first` on."""
+    token = torch.arange(first, first + tokens, device=seed.device)
     column = torch.arange(width, device=seed.device)
     key = _mix(_mix(token ^ seed) + (seed >> 32))
     return _mix(key[:, None] + column * COLUMN_STEP) >> 8 >= drop_threshold(dropout)

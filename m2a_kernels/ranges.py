@@ -42,7 +42,7 @@ class Guards:
             for slot in self.slots:
                 tensors[slot] = tensors[slot].clone()
         if self._boundaries is not None:
-            _check_boundaries(tensors[self._boundaries], tensors[0].shape[0])
+            check_boundaries(tensors[self._boundaries], tensors[0].shape[0])
         for ids, table, term in self._tables:
             _check_ids(tensors[ids], tensors[table].shape[0], term)
 
@@ -68,7 +68,7 @@ def _checked_ids(ids: Tensor, rows: int, term: str) -> Tensor:
 
 
 def _sample_of_token(cu_seqlens: Tensor, tokens: int) -> Tensor:
-    _check_boundaries(cu_seqlens, tokens)
+    check_boundaries(cu_seqlens, tokens)
     token = torch.arange(tokens, device=cu_seqlens.device, dtype=cu_seqlens.dtype)
     return torch.searchsorted(cu_seqlens[1:], token, right=True)
 
@@ -90,7 +90,7 @@ def _check_ids(ids: Tensor, rows: int, term: str) -> None:
         )
 
 
-def _check_boundaries(cu_seqlens: Tensor, tokens: int) -> None:
+def check_boundaries(cu_seqlens: Tensor, tokens: int) -> None:
     """Neighbours are compared, since their difference may overflow."""
     expected = f"cu_seqlens must start at 0, never fall, and end at the number of tokens, {tokens}"
     if not cu_seqlens.is_cpu:

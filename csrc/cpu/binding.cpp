@@ -105,6 +105,13 @@ M2A_EXPORT const char* m2a_fold(const m2a::FoldParams* params, int level) {
   return m2a::failure_of([&] { m2a::kernels(level, params->dtype).fold(*params); });
 }
 
+M2A_EXPORT const char* m2a_attend(const m2a::AttentionParams* params, int backward, int level) {
+  return m2a::failure_of([&] {
+    const m2a::Kernels& kernels = m2a::kernels(level, params->dtype);
+    (backward ? kernels.attention_backward : kernels.attention_forward)(*params);
+  });
+}
+
 M2A_EXPORT double m2a_spin(int steps, int bfloat16, int level) {
   return m2a::kernels(level, bfloat16 ? m2a::Dtype::kBfloat16 : m2a::Dtype::kFloat).spin(steps);
 }

@@ -18,6 +18,7 @@ namespace {
 #else
 #include "strips.h"
 #endif
+#include "dropout.h"
 #include "gemm.h"
 #include "lora.h"
 #include "lora_grads.h"
@@ -28,6 +29,9 @@ namespace {
 #include "forward.h"
 #include "backward.h"
 #include "loss.h"
+#include "attention_operands.h"
+#include "attention_block.h"
+#include "attention.h"
 // clang-format on
 
 #if M2A_PAIRS
@@ -43,9 +47,13 @@ void any_gemm(const GemmParams& params) { M2A_BY_DTYPE(gemm); }
 void any_forward(const AdapterParams& params) { M2A_BY_DTYPE(forward); }
 void any_backward(const AdapterParams& params) { M2A_BY_DTYPE(backward); }
 void any_fold(const FoldParams& params) { M2A_BY_DTYPE(fold); }
+void any_attention_forward(const AttentionParams& params) { M2A_BY_DTYPE(attention_forward); }
+void any_attention_backward(const AttentionParams& params) { M2A_BY_DTYPE(attention_backward); }
 
 }  // namespace
 
-const Kernels M2A_KERNELS = {any_gemm, any_forward, any_backward, spin, kTiles, any_fold};
+const Kernels M2A_KERNELS = {
+    any_gemm, any_forward, any_backward, any_attention_forward, any_attention_backward, spin, kTiles, any_fold,
+};
 
 }  // namespace m2a

@@ -1,21 +1,11 @@
 // One LoRA term on one block of tokens, or with ids on each run of tokens that share one. Tokens whose gate is 0 or
 // whose id is −1 are left out before any product.
 
-// The mask of m2a_kernels/dropout.py.
-template <class U>
-M2A_INLINE U mix(U value) {
-  value = (value ^ (value >> 16)) * 0x21F0AAADu;
-  value = (value ^ (value >> 15)) * 0x735A2D97u;
-  return value ^ (value >> 15);
-}
-
 struct RowMask {
-  M2A_INLINE RowMask(const LoraTerm& term, int64_t token) : threshold(term.drop_threshold) {
-    key = mix(mix(static_cast<uint32_t>(token ^ term.seed)) + static_cast<uint32_t>(term.seed >> 32));
-  }
+  M2A_INLINE RowMask(const LoraTerm& term, int64_t token)
+      : key(row_key(term.seed, token)), threshold(term.drop_threshold) {}
   M2A_INLINE Vec apply(Vec value, int64_t col) const {
-    const Bits random = mix(key + (lane_numbers() + static_cast<uint32_t>(col)) * 0x61C88647u) >> 8;
-    return (Vec)((Bits)value & (Bits)(random >= threshold));
+    return (Vec)((Bits)value & kept(key + (lane_numbers() + static_cast<uint32_t>(col)) * kColumnStep, threshold));
   }
   uint32_t key, threshold;
 };

@@ -13,7 +13,7 @@
 
 namespace m2a {
 
-enum class Dtype { kFloat, kBfloat16, kHalf };
+enum class Dtype : int64_t { kFloat, kBfloat16, kHalf };
 
 // A thin product that continues a larger one's sum. Both are contiguous.
 struct Extension {
@@ -98,10 +98,31 @@ struct FoldParams {
   Dtype dtype;
 };
 
+// A tensor of [tokens, heads, size] whose last stride is 1.
+struct Heads {
+  void* data;
+  int64_t token_stride, head_stride;
+};
+
+// Packed by m2a_kernels/attention/cpu.py, so every field has eight bytes.
+struct AttentionParams {
+  Dtype dtype;
+  int64_t tokens, heads, key_heads, size, segments, longest;
+  int64_t causal, window;  // a window of 0 is none
+  uint64_t seed, drop_threshold;
+  double scale, dropout;
+  const int32_t* cu_seqlens;  // [segments + 1], not yet checked
+  float* log_sums;            // [tokens, heads]: the logarithm of the softmax's denominator
+  Heads q, k, v, y;
+  Heads dy, dq, dk, dv;  // backward only
+};
+
 struct Kernels {
   void (*gemm)(const GemmParams&);
   void (*forward)(const AdapterParams&);
   void (*backward)(const AdapterParams&);
+  void (*attention_forward)(const AttentionParams&);
+  void (*attention_backward)(const AttentionParams&);
   // Runs `steps` rounds of multiply-adds on registers alone, on every thread, and returns the operations done.
   double (*spin)(int64_t steps);
   bool tiles;

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <stdexcept>
 
 namespace m2a {
 namespace {
@@ -19,6 +20,8 @@ constexpr int64_t kBlockTokens = 96;
 constexpr int64_t kNarrowBlockTokens = 32, kSmallRank = 48;
 // Larger buffers go back to the system after each call.
 constexpr size_t kKeptBytes = 8 << 20;
+// Copying one query and its result costs about as much as this many more keys.
+constexpr int64_t kKeysPerQuery = 16;
 
 struct Buffer {
   std::unique_ptr<float, decltype(&std::free)> data{nullptr, &std::free};
@@ -140,6 +143,45 @@ void IdGroups::zero_unused(void* table, int64_t rows, int64_t row_bytes, int wor
     if (used > row) std::memset(static_cast<char*>(table) + row * row_bytes, 0, (used - row) * row_bytes);
     row = std::max(row, used + 1);
   }
+}
+
+Shares::Shares(const AttentionParams& params, int64_t block) {
+  // What is checked is a copy, which no other thread can change.
+  const std::vector<int64_t> bounds(params.cu_seqlens, params.cu_seqlens + params.segments + 1);
+  bool good = bounds.front() == 0 && bounds.back() == params.tokens;
+  for (int64_t i = 0; i < params.segments; ++i) {
+    good &= bounds[i] <= bounds[i + 1] && bounds[i + 1] - bounds[i] <= params.longest;
+  }
+  if (!good) throw std::invalid_argument("cu_seqlens does not fit the tokens");
+
+  const int64_t group = params.heads / params.key_heads;
+  const auto each_block = [&](const auto& body) {
+    for (int64_t segment = 0; segment < params.segments; ++segment) {
+      const int64_t start = bounds[segment], length = bounds[segment + 1] - start;
+      for (int64_t key_head = 0; key_head < params.key_heads; ++key_head) {
+        for (int64_t first = 0; first < length * group; first += block) {
+          const int64_t end = std::min(first + block, length * group);
+          const Share part{start, length, key_head, first, end, first_key(params, first / group),
+                           end_key(params, (end - 1) / group, length)};
+          body(part, (end - first) * (part.keys() + kKeysPerQuery));
+        }
+      }
+    }
+  };
+  int64_t total = 0, done = 0;
+  each_block([&](const Share&, int64_t cost) { total += cost; });
+  const int64_t each = ceil_div(total, workers_for(2 * total * params.size));
+  int64_t last = -1;
+  each_block([&](const Share& part, int64_t cost) {
+    const int64_t run = (done + cost / 2) / each;
+    if (run != last) first_share.push_back(shares.size());
+    if (run != last || part.first == 0) shares.push_back(part);
+    shares.back().end = part.end;
+    shares.back().end_key = part.end_key;
+    done += cost, last = run;
+  });
+  workers = static_cast<int>(first_share.size());
+  first_share.push_back(shares.size());
 }
 
 }  // namespace m2a

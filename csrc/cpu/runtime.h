@@ -106,4 +106,33 @@ struct IdGroups {
   int64_t tokens = 0;
 };
 
+// The queries of one segment and one key head that one worker takes. Query i is token i / group of the segment, in
+// head i % group of those that share the key head.
+struct Share {
+  int64_t start, length, key_head;
+  int64_t first, end;          // queries
+  int64_t first_key, end_key;  // those that any of the queries sees
+
+  int64_t keys() const { return end_key - first_key; }
+};
+
+// The places in a segment that its token number `place` sees are first_key to end_key − 1.
+inline int64_t first_key(const AttentionParams& params, int64_t place) {
+  return params.window && params.window <= place ? place + 1 - params.window : 0;
+}
+inline int64_t end_key(const AttentionParams& params, int64_t place, int64_t length) {
+  return params.causal ? place + 1 : params.window && params.window < length - place ? place + params.window : length;
+}
+
+// Attention's blocks of `block` queries, in order, cut into one run of equal cost for each worker. So many short
+// segments and a few long ones spread equally well, and at most `workers` − 1 cuts fall inside a segment's key head.
+struct Shares {
+  // Throws if the boundaries are bad.
+  Shares(const AttentionParams& params, int64_t block);
+
+  int workers;
+  std::vector<Share> shares;
+  std::vector<int64_t> first_share;  // [workers + 1]
+};
+
 }  // namespace m2a

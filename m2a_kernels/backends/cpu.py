@@ -30,17 +30,18 @@ try:
     _kernels = ctypes.CDLL(_library.origin)
 except OSError as error:
     raise ImportError(f"the CPU kernels do not load: {error}") from error
-if is_stale(_library.origin):
+_FALLIBLE = ("m2a_run_step", "m2a_add_product", "m2a_fold", "m2a_attend")  # Each returns null, or a message.
+if is_stale(_library.origin) or not all(hasattr(_kernels, name) for name in _FALLIBLE):
     raise ImportError("the CPU kernels were built from another version of M2A; install m2a again, or run `make setup`")
 
-_kernels.m2a_run_step.restype = _kernels.m2a_add_product.restype = ctypes.c_char_p
-_kernels.m2a_fold.restype = ctypes.c_char_p
+for _name in _FALLIBLE:
+    getattr(_kernels, _name).restype = ctypes.c_char_p
 _kernels.m2a_spin.restype = ctypes.c_double
 _NAMES = ("portable", "avx2", "avx512", "avx512_bf16", "amx")
 BF16_SETS = _NAMES[3:]  # These have code for bf16 alone, and run that of avx512 for other dtypes.
 # Those that this machine has, the best last.
 INSTRUCTION_SETS = _NAMES[: _kernels.m2a_best_level() + 1]
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # `Dtype` in params.h
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)  # `Dtype` in params.h
 
 
 def _level_of(name: str) -> int:
@@ -74,7 +75,12 @@ def spin(steps: int, dtype: torch.dtype) -> float:
 
 def fold(params: bytes, dtype: torch.dtype) -> None:
     """Run the loss's kernel. `params` is a `FoldParams` up to its dtype."""
-    _check(_kernels.m2a_fold(params + struct.pack("q", _DTYPES.index(dtype)), _level))
+    _check(_kernels.m2a_fold(params + struct.pack("q", DTYPES.index(dtype)), _level))
+
+
+def attend(params: bytes, *, backward: bool) -> None:
+    """Run one pass of attention. `params` is the `AttentionParams` of csrc/cpu/params.h."""
+    _check(_kernels.m2a_attend(params, backward, _level))
 
 
 def refusal(device: torch.device, dtype: torch.dtype, shapes: Sequence[ProjectionShape]) -> str | None:
@@ -166,7 +172,7 @@ class _Step:
         factors = next((term.a if isinstance(term, LoRA) else term.c for term in terms), call.x)
         strides = -1 if self.weight is None else whole.first_stride + 2 * whole.weights.index(self.weight)
         self.plan = _packed(
-            *(_DTYPES.index(form.dtype), _DTYPES.index(factors.dtype), form.d_in, form.widths[number]),
+            *(DTYPES.index(form.dtype), DTYPES.index(factors.dtype), form.d_in, form.widths[number]),
             *_places(0, self.dy, slot(call.cu_seqlens), whole.hidden, slot(call.seeds), self.out, self.start),
             *(*_places(self.weight), strides, *_places(self.bias), len(projection.lora), len(projection.kron)),
             _ranks_before(projection.kron[0], call) if projection.kron else 0,

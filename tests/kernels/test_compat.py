@@ -40,6 +40,24 @@ def test_a_mode_is_seen(mode):
     assert not compat.is_traced()
 
 
+def test_only_transforms_count_as_transforms():
+    def function(x):
+        return x + int(compat.is_transformed())
+
+    with dual_level():
+        assert compat.is_transformed()
+    with FlopCounterMode(display=False):
+        assert not compat.is_transformed()
+    assert [TRACERS[name](function, torch.zeros(1)).item() for name in ("vmap", "compile")] == [1, 0]
+
+
+def test_a_write_changes_the_version():
+    x = torch.zeros(2)
+    assert compat.version_of(x) == compat.version_of(x) != compat.version_of(x[:1].add_(1)) == compat.version_of(x)
+    with torch.inference_mode():
+        assert compat.version_of(torch.zeros(2)) is None
+
+
 def test_the_compiler_calls_a_constant_function_once_and_does_not_look_inside():
     calls = []
 
