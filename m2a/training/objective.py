@@ -125,9 +125,10 @@ class Objective:
             inputs["use_cache"] = False
         logits = states = auxiliary = None
         if self.task == "lm" and isinstance(self.lm_head, nn.Identity):
-            # With no token to predict, the model's loss is just what it adds.
             if self.auxiliary or self.labels_defer_logits:
-                inputs |= {"labels": torch.full_like(inputs["input_ids"], IGNORE), "num_items_in_batch": 1}
+                inputs["labels"] = torch.full_like(inputs["input_ids"], IGNORE)
+            if self.auxiliary:  # With no token to predict, the model's loss is just what it adds.
+                inputs["num_items_in_batch"] = 1
             outputs = model(**inputs, hide_rate=hide_rate)
             states, auxiliary = outputs.logits, outputs.loss if self.auxiliary else None
         elif self.task == "lm":

@@ -32,10 +32,11 @@ class Running(NamedTuple):
     last: Tensor
 
     @classmethod
-    def start(cls, targets: Tensor, width: int, dtype: torch.dtype) -> "Running":
+    def start(cls, targets: Tensor, pull: Tensor | None, dtype: torch.dtype) -> "Running":
+        """`pull` holds zeros, and `dtype` is the tiles'."""
         total, own = targets.new_zeros(2, len(targets), dtype=wide(dtype))
         top = torch.full_like(total, torch.finfo(total.dtype).min)  # Not −∞, which a masked word's logit may be.
-        pull = total.new_zeros(len(targets), width)
+        pull = total.new_zeros(len(targets), 0) if pull is None else pull
         return cls(targets.contiguous(), top, total, own, pull, torch.zeros_like(pull, dtype=dtype))
 
 
@@ -95,7 +96,8 @@ def mismatch(kernel: Fold, device: torch.device, dtype: torch.dtype) -> str | No
 
     def run(fold: Fold, cap: float | None) -> dict[str, Tensor]:
         generator = torch.Generator().manual_seed(0)
-        running = Running.start(torch.tensor([0, 8191, 8192, 9000], device=device), 2064, dtype)
+        targets = torch.tensor([0, 8191, 8192, 9000], device=device)
+        running = Running.start(targets, targets.new_zeros(4, 2064, dtype=wide(dtype)), dtype)
         for first, words in ((0, 8192), (8192, 1031)):
             tile = (4 * torch.randn(4, words, generator=generator, device="cpu")).to(device, dtype)
             running.last.copy_(torch.randn(running.last.shape, generator=generator, device="cpu"))

@@ -21,8 +21,9 @@ class Tile(NamedTuple):
     kept_tokens: int
 
 
-# With AMX, the second product is 1.4 times as fast over 2,048 words as over 49,152, and both gain from more tokens.
-CPU_TILE = Tile(1024, 2048, 512)
+# With AMX, at width 576, halving either side cost a quarter or more. Doubling one gained little, there or at 4,096.
+CPU_TILE = Tile(1024, 1024, 512)
+# Not tuned: 64 MB in bf16, and a row that fits a program's registers.
 GPU_TILE = Tile(4096, 8192, 2048)
 # Lifts probabilities clear of fp16's subnormal numbers, as a loss scale would.
 _LIFT = 1024.0
@@ -92,9 +93,9 @@ class _Loss(torch.autograd.Function):
 def _chunk(
     x: Tensor, head: Head, targets: Tensor, words: int, dx: Tensor | None, dw: Tensor | None, db: Tensor | None
 ) -> Tensor:
-    """Return these tokens' losses. Fill dx, and add to dw and db."""
+    """Return these tokens' losses. Fill dx, which holds zeros, and add to dw and db."""
     trains, fold = dw is not None or db is not None, fold_for(x.device, x.dtype)
-    running = Running.start(targets, 0 if dx is None else x.shape[1], x.dtype)
+    running = Running.start(targets, dx, x.dtype)
     linear: Any = m2a_linear if x.is_cpu and x.dtype != torch.float64 else F.linear
     kept = []
     for first in range(0, len(head.weight), words):
@@ -114,7 +115,7 @@ def _chunk(
     of_others = missed / running.total.clamp(min=1e-30)  # It is 0 if all others are masked.
     of_target = -missed if slope is None else -missed * slope
     if dx is not None:
-        torch.mul(running.pull.add_(running.last), of_others[:, None], out=dx)
+        dx.add_(running.last).mul_(of_others[:, None])
         dx.addcmul_(head.weight.index_select(0, targets).to(x.dtype), of_target[:, None])
     lift = _LIFT / head.steepest
     for span, tile, top in kept:

@@ -11,7 +11,7 @@ from m2a_kernels.loss.head import Head
 WIDTH_BLOCK = 1024
 
 
-@triton.jit(do_not_specialize=["first"])
+@triton.jit(do_not_specialize=["targets", "own", "first"])
 def fold_row(  # type: ignore[no-untyped-def]
     tile, targets, top, total, own, pull, last, words, width, first, scale, cap,
     CAPPED: tl.constexpr, WORDS: tl.constexpr, WIDTH: tl.constexpr,

@@ -1,6 +1,9 @@
 """The loss of a linear head, against float64 and a formula of its own."""
 
 import contextlib
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -160,3 +163,24 @@ def test_the_cpu_has_its_kernel_and_the_self_check_tells_a_wrong_one():
     assert fold.mismatch(cpu_kernel.fold, host, torch.bfloat16) is None
     assert fold.mismatch(triton_kernel.fold, DEVICE, torch.float16) is None
     assert "differs" in fold.mismatch(wrong, host, torch.float32)
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from m2a_kernels.loss.triton import fold_row
+
+for arch, dtype, capped in ((80, "fp16", False), (90, "bf16", True), (90, "fp32", False)):
+    types = [f"*{dtype}", "*i64", *["*fp32"] * 4, f"*{dtype}", *["i32"] * 3, *["fp32"] * 2, *["constexpr"] * 3]
+    constants = {"CAPPED": capped, "WORDS": 8192, "WIDTH": 1024}
+    aligned = {(place,): [["tt.divisibility", 16]] for place in (0, 5, 6, 7, 8)}
+    source = ASTSource(fold_row, dict(zip(fold_row.arg_names, types)), constants, aligned)
+    ptx = triton.compile(source, target=GPUTarget("cuda", arch, 32), options={"num_warps": 8}).asm["ptx"]
+    assert "ld.global.v4" in ptx and "st.global.v4" in ptx
+"""
+
+
+@pytest.mark.exhaustive
+def test_triton_compiles_for_gpus_with_wide_loads_and_stores():
+    subprocess.run([sys.executable, "-c", COMPILE], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)

@@ -9,6 +9,7 @@ import pickle
 import threading
 import weakref
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from support.loss_work import LABELLED, LABELS, loss_outcome, record_work
 from support.tiny_models import VOCAB, randomise, tokens
 from support.wrapped_models import IDS, assert_same, gradients, wrapped
+from torch.utils.checkpoint import checkpoint
 
 import m2a
 from experiments import tiny_architectures
@@ -174,6 +176,10 @@ def saved_and_loaded(tensor):
         lambda x: x.numpy(),
         lambda x: x.data,
         lambda x: x.argmax(-1),
+        lambda x: x[:, :, :].select(2, 5),
+        lambda x: x.index_select(1, torch.tensor([3, 0])).unsqueeze(0).squeeze(0),
+        lambda x: x.index_select(-1, torch.tensor([3, 0])),
+        lambda x: x[0, 0].unsqueeze(0) + torch.ones(VOCAB),
         lambda x: x.to(torch.float64),
         lambda x: x[..., 3:9:2],
         lambda x: x[1, 2, 3].item(),
@@ -276,6 +282,30 @@ def test_heads_that_are_left_alone_say_why(work):
         assert not applied and reason in detail
 
 
+def test_a_head_that_accelerate_offloads(work):
+    models = pair()
+    for model in models:
+        accelerate.cpu_offload(model.lm_head, torch.device("cpu"))
+    agree(models)
+    assert work == [LABELLED] and torch.equal(*(model(**CALL).logits for model in models))
+
+
+def test_a_spread_models_output_is_moved_without_being_read(work):
+    model, _ = pair()
+    model.backbone.register_forward_hook(lambda *call: accelerate.utils.send_to_device(call[-1], "meta"))
+    logits = model(**CALL).logits
+    assert logits.is_meta and work == [LABELLED]
+    assert logits.exp().is_meta and work == [LABELLED, "all"]
+
+
+def test_a_call_that_is_checkpointed_whole(work):
+    fast, plain = pair()
+    checkpoint(lambda: fast(**CALL).loss, use_reentrant=False).backward()
+    plain(**CALL).loss.backward()
+    assert_same(gradients(fast), gradients(plain))
+    assert "all" not in work
+
+
 def test_a_hook_that_comes_later_sees_its_gradient(work):
     models = pair()
     for model in models:
@@ -375,4 +405,5 @@ def test_every_architecture(work, kind, name):
         pytest.skip(f"it does not train at this size: {error!r:.80}")
     outcome = loss_outcome(model)
     assert_same(everything(model, work), expected, 1e-4)
-    print(kind, name, work if outcome.applied else outcome.detail)
+    # MobileBERT never calls its head, and ProphetNet makes its own loss from a softmax.
+    assert len(work) <= 1 and (work not in ([], ["all"]) or not outcome.applied or name in ("mobilebert", "prophetnet"))

@@ -18,6 +18,7 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 
 import m2a
 from experiments import tiny_architectures
+from m2a.training.objective import Objective
 
 ROWS = {"input_ids": tokens().tolist(), "attribute_ids": IDS.tolist(), "labels": LABELS.tolist()}
 STEPS = {"max_steps": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "save_strategy": "no"}
@@ -84,6 +85,10 @@ def one_rank(tmp_path):
     dist.destroy_process_group()
 
 
+def whole_gradients(model):
+    return {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in gradients(model).items()}
+
+
 def sharded(model, tail):
     """With `tail`, the head is a unit with the last norm, whose weights only the head's hook brings back."""
     options = {"mesh": init_device_mesh("cpu", (1,)), "reshard_after_forward": True}
@@ -114,7 +119,19 @@ def test_ddp_and_fsdp(one_rank, work, wrap, reads, settings):
             output = model(tokens(), attribute_ids=IDS, labels=LABELS)
             (output.loss + output.logits.square().mean() if reads else output.loss).backward()
         outputs.append(output)
-    found = {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in gradients(fast).items()}
-    assert_same(found, gradients(plain))
+    assert_same(whole_gradients(fast), gradients(plain))
     assert work == 2 * ([LABELLED, "all"] if reads else [LABELLED])
     assert_same(outputs[0].logits, outputs[1].logits)
+
+
+@pytest.mark.parametrize("settings", [{}, {"train_backbone": True}])
+@pytest.mark.parametrize("tail", [False, True])
+def test_the_objective_under_fsdp(one_rank, work, tail, settings):
+    fast, plain = (wrapped("llama", "clm", **settings).train() for _ in range(2))
+    for model in (sharded(with_fast_loss(fast), tail), plain):
+        objective = Objective(m2a.M2ARecipe(hide_rate=0.0), "lm", model.config, None, torch.nn.Identity(), True)
+        objective.labels_defer_logits = model is fast
+        batch = objective.prepare({"input_ids": tokens(), "attribute_ids": IDS, "labels": LABELS})
+        objective.loss(model, batch, objective.count(batch)).backward()
+    assert_same(whole_gradients(fast), gradients(plain))
+    assert work == [LABELLED]

@@ -23,7 +23,7 @@ class Formula:
         moves: what to do to the states, in turn, to put them in the logits' places
         words: the rows of the weight that are left, from the first
         addend: a constant that joins the bias
-        detached: no gradient may pass
+        detached: they were cut from the graph or left the states' device, so a loss must use their values
     """
 
     words: int

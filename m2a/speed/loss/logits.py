@@ -6,7 +6,7 @@ reads them. The one exception is a cross-entropy inside the model's call, which 
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -38,15 +38,18 @@ class Source:
         self.unread: weakref.WeakSet[_Values] = weakref.WeakSet()
         self._versions = [(each, compat.version(each)) for each in self.inputs if each is not None]
 
-    def read(self) -> None:
-        """Compute all logits that are still held. Were some left for later, a change in place could reach them."""
+    def unchanged_inputs(self) -> tuple[Tensor, Tensor, Tensor | None]:
         assert self.inputs is not None
         if any(compat.version(each) != then for each, then in self._versions):
             raise RuntimeError(
                 "these logits were left to be computed when they are read, and the frozen head or the last hidden "
                 "states have since been changed in place. Read them before that, or use speed_up(model, without='loss')"
             )
-        states, weight, bias = self.inputs
+        return self.inputs
+
+    def read(self) -> None:
+        """Compute all logits that are still held. Were some left for later, a change in place could reach them."""
+        states, weight, bias = self.unchanged_inputs()
         with torch.no_grad(), torch.autocast(states.device.type, enabled=False):
             done: dict[tuple[Any, ...], Tensor] = {(): Head(weight, bias).product(states)}
             for values in list(self.unread):
@@ -113,20 +116,21 @@ class Logits(Tensor):
         return args[0] if args and result is plain_args[0] else result
 
     def _deferred(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Logits | None":
-        held, device = self.held, self.device
-        kwargs = {name: value for name, value in kwargs.items() if value is not None}
-        if kwargs.pop("device", device) != device:
+        held, kwargs = self.held, {name: value for name, value in kwargs.items() if value is not None}
+        device, options = kwargs.get("device", self.device), {name: kwargs[name] for name in kwargs.keys() - {"device"}}
+        # accelerate moves a spread model's output. A user who moves logits wants their device's memory back.
+        if device != self.device and not held.source.in_call:
             return None
         if any(isinstance(each, Tensor) and type(each) not in (Tensor, torch.nn.Parameter) for each in args):
             return None
-        formula = held.formula.then(operator, held.like, args, kwargs)
+        formula = held.formula.then(operator, held.like, args, options)
         if formula is None:
             return None
-        like = operator(held.like, *(each.to("meta") if isinstance(each, Tensor) else each for each in args), **kwargs)
+        formula = formula if device == self.device else replace(formula, detached=True)
+        like = operator(held.like, *(each.to("meta") if isinstance(each, Tensor) else each for each in args), **options)
         args = tuple(each.clone() if isinstance(each, Tensor) else each for each in args)
-        return Logits(
-            _Values(held.source, like, formula, (*held.steps, lambda x: operator(x, *args, **kwargs))), device
-        )
+        steps = (*held.steps, lambda x: operator(x, *args, **kwargs))
+        return Logits(_Values(held.source, like, formula, steps), device)
 
 
 def is_deferred(logits: Tensor) -> bool:
@@ -137,7 +141,7 @@ def is_deferred(logits: Tensor) -> bool:
 def deferred_loss(logits: Any, targets: Tensor, rows: Tensor | None = None) -> Tensor:
     """Return the summed cross-entropy of deferred logits [tokens, vocabulary], or of some rows, and leave them so."""
     with torch.set_grad_enabled(torch.is_grad_enabled() and logits.requires_grad):
-        states, head = logits.held.formula.applied(*logits.held.source.inputs)
+        states, head = logits.held.formula.applied(*logits.held.source.unchanged_inputs())
         if rows is not None:
             states, targets = states.index_select(0, rows), targets[rows]
         return _Behind.apply(head_loss(states, head, targets), logits)
