@@ -196,8 +196,16 @@ def test_an_overflow_is_not_taken_for_reading_padding():
 def test_heads_that_pool_keep_the_padding_that_they_would_read():
     encoder, decoder = models("bert", "classification"), models("llama", "classification")
     assert_agree(*encoder, padded(left=True), None)
+    assert_agree(*encoder, padded() | {"input_ids": tokens()}, LENGTHS)
     assert_agree(*decoder, padded(left=True), LENGTHS)
     assert_agree(*decoder, padded() | {"input_ids": tokens()}, None)
+
+
+@pytest.mark.parametrize("family", ["llama", "roberta"])
+def test_a_padding_token_in_a_text_is_no_padding(family):
+    batch = padded()
+    batch["input_ids"][0, 2] = batch["input_ids"][2, 4] = 0
+    assert_agree(*models(family, "classification"), batch, LENGTHS)
 
 
 def test_a_classifier_may_get_its_padding_token_later():

@@ -22,6 +22,7 @@ class Traits:
     Args:
         pools: it has an output for each row, made from a place that it chooses
         rescales: its rotations depend on the batch's highest position, be that a padded place's
+        seeks: it finds a row's end by the padding token and not by the mask, as a decoder's classifier does
         right, left: it can do without padding on that side
     """
 
@@ -29,6 +30,7 @@ class Traits:
     causal: bool
     pools: bool
     rescales: bool
+    seeks: bool = False
     right: bool = True
     left: bool = True
 
@@ -132,13 +134,12 @@ def _faults_of_padding(
             if traits.causal and name == "labels":
                 read = read | F.pad(read[:, 1:], (0, 1))
             faults[f"one of its {name} is at a padded place, or predicted from one"] = (read & padded).any()
-    if traits.pools:
-        # A decoder's head finds a row's last token by the padding token, and not by the mask.
+    if traits.seeks:
         tokens, token = kwargs.get("input_ids"), getattr(config, "pad_token_id", None)
         lost = padded.any()
         if tokens is not None and token is not None:
             lost = lost & ((padded & (tokens != token)).any() | (tokens == token).all(1).any())
-        faults["its padding is not the config's pad_token_id, by which a head may find a row's end"] = lost
-    elif traits.causal and not labelled:
+        faults["its padding is not the config's pad_token_id, by which its head finds a row's end"] = lost
+    if traits.causal and not traits.pools and not labelled:
         faults["it is padded on the left, and no labels show that first tokens are not predicted"] = padded[:, 0].any()
     return faults

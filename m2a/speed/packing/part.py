@@ -79,11 +79,7 @@ class _Packing(Shortcut):
             )
             self.hooks = Hooks(stack, _body_of(stack, uses), list(dict.fromkeys(use.module for use in uses)), owner)
             try:
-                self.needs_padding = probe.fault("right", self.traits)
-                if self.needs_padding and (fault := probe.fault(None, self.traits)):
-                    raise Unsuited(fault)
-                self.traits.right = not self.needs_padding
-                self.traits.left = self.traits.right and not probe.fault("left", self.traits)
+                self.needs_padding = _try_padding(probe, self.traits)
             except BaseException:
                 self.hooks.remove()
                 raise
@@ -148,6 +144,19 @@ class _Packing(Shortcut):
         if device.type != "meta" and dtype != torch.float64 and torch.is_autocast_enabled(device.type):
             dtype = torch.get_autocast_dtype(device.type)
         return next(filter(None, (refusal(device, dtype, size, rate * training) for size, rate in self.shapes)), None)
+
+
+def _try_padding(probe: Probe, traits: Traits) -> str | None:
+    """Note in `traits` which padding the model can do without. Return why it needs any, if it does."""
+    fault = probe.fault("right", traits)
+    if fault is not None and traits.pools:
+        traits.seeks = True
+        fault = probe.fault("right", traits)
+    if fault is not None and (always := probe.fault(None, traits)) is not None:
+        raise Unsuited(always)
+    traits.right = fault is None
+    traits.left = traits.right and probe.fault("left", traits) is None
+    return fault
 
 
 def _stack_of(modules: structure.Modules) -> Any:

@@ -44,8 +44,8 @@ class Probe:
             for module, training in modes:
                 module.training = training
 
-    def batch(self, padding: str | None) -> dict[str, Any]:
-        """`padding` is the side that has it, if any."""
+    def batch(self, padding: str | None, *, marked: bool = False) -> dict[str, Any]:
+        """`padding` is the side that has it, if any. Unless it is `marked`, only the mask shows it."""
         config, shape = self.backbone.config, (len(_LENGTHS), max(_LENGTHS))
         words = self.stack.get_input_embeddings().num_embeddings
         tokens = torch.randint(words // 8, words // 2, shape, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -53,7 +53,9 @@ class Probe:
         batch = {"input_ids": tokens}
         if padding is not None:
             real = (place if padding == "right" else place.flip(1)) < place.new_tensor(_LENGTHS)[:, None]
-            batch = {"input_ids": tokens.where(real, getattr(config, "pad_token_id", 0)), "attention_mask": real.long()}
+            batch["attention_mask"] = real.long()
+            if marked:
+                batch["input_ids"] = tokens.where(real, getattr(config, "pad_token_id", 0))
         if "token_type_ids" in arguments_of(self.stack):
             batch["token_type_ids"] = (place > 1).long() * (getattr(config, "type_vocab_size", 2) > 1)
         settings = {"return_dict": True, "output_hidden_states": True, "output_attentions": False, "use_cache": False}
@@ -66,7 +68,7 @@ class Probe:
 
     def fault(self, padding: str | None, traits: Traits) -> str | None:
         """Return how a packed call differs from the ordinary one, or None if it does not."""
-        batch = self.batch(padding)
+        batch = self.batch(padding, marked=traits.seeks)
         unlabelled = {"labels": torch.full_like(batch["input_ids"], -100)}
         layout = lay_out(batch | unlabelled, batch["input_ids"], None, traits, self.backbone.config)
         if isinstance(layout, str):
