@@ -71,7 +71,8 @@ def forward_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, the log-sums, and the backward pass's own copy of `cu_seqlens`."""
     settings = Settings(longest, scale, causal, window, dropout)
-    return *_passes(q).forward(q, k, v, cu_seqlens, seed, settings), cu_seqlens.clone()
+    y, log_sums = _passes(q).forward(q, k, v, cu_seqlens, seed, settings)
+    return y, log_sums, cu_seqlens.clone()
 
 
 @forward_op.register_fake

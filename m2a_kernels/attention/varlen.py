@@ -3,6 +3,7 @@
 import functools
 import inspect
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,14 +31,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, settings: Settin
     from torch.nn.attention.varlen import varlen_attn  # This imports Dynamo, which takes a second.
 
     _check_once(cu_seqlens, q.shape[0], settings.longest)
-    options = {}
+    options: dict[str, Any] = {}
     if q.shape[1] != k.shape[1] and _takes_groups():
         options["enable_gqa"] = True
     elif q.shape[1] != k.shape[1]:
         k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
     reach = settings.window - 1  # −1 is no limit
     # Given a length of 1, FlashAttention may take its way for decoding, in which no segment is empty.
-    longest, bounds = torch.sym_max(settings.longest, 2), cu_seqlens.contiguous()
+    longest: Any = torch.sym_max(settings.longest, 2)
+    bounds = cu_seqlens.contiguous()
     return varlen_attn(  # type: ignore[return-value]
         *(q.contiguous(), k.contiguous(), v.contiguous(), bounds, bounds, longest, longest),
         scale=settings.scale,
@@ -48,7 +50,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, settings: Settin
 
 @constant_when_compiled
 def _takes_groups() -> bool:
-    """PyTorch has grouped key heads from 2.12 on."""
+    """Early releases of `varlen_attn` have no keyword for grouped key heads."""
     return _has_keyword("enable_gqa")
 
 
