@@ -115,7 +115,7 @@ class LoraBlock {
     const bool direct = consecutive_ && !dropout;
     const Words left = view_along(narrow, thin_spare);
     float* out = direct ? sums + (tokens_[0] - start_) * cols : spare_;
-    const int64_t depth = words(narrow.cols);
+    const int64_t depth = kTiles ? padded(words(narrow.cols)) : words(narrow.cols);  // Both are filled up with zeros.
     const Product product{{left.data, left.stride, 1}, factor.right(), out, cols, count_, cols, depth, direct};
     multiply(product, next.during(product));
     for (int64_t i = 0; i < count_ && !direct; ++i) {
