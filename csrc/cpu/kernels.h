@@ -28,6 +28,11 @@ namespace {
 #include "block.h"
 #include "forward.h"
 #include "backward.h"
+#if M2A_TILES
+#include "extended.h"
+#else
+constexpr auto extended = nullptr;
+#endif
 #include "loss.h"
 #include "attention_operands.h"
 #include "attention_block.h"
@@ -53,7 +58,7 @@ void any_attention_backward(const AttentionParams& params) { M2A_BY_DTYPE(attent
 }  // namespace
 
 const Kernels M2A_KERNELS = {
-    any_gemm, any_forward, any_backward, any_attention_forward, any_attention_backward, spin, kTiles, any_fold,
+    any_gemm, any_forward, any_backward, any_attention_forward, any_attention_backward, spin, extended, any_fold,
 };
 
 }  // namespace m2a

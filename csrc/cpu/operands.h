@@ -200,6 +200,11 @@ struct Panels {
   int64_t step = 0, size = 0;
 };
 
+// The part of a GEMM's output that one worker computes.
+struct GemmShare {
+  int64_t first_row, end_row, first_panel, panels;
+};
+
 // Adds a GEMM's bias and what was there, and stores `count` elements at out[row, col].
 template <class T>
 M2A_INLINE void finish(const GemmParams& params, Vec value, int64_t row, int64_t col, int64_t count) {

@@ -15,16 +15,7 @@ namespace m2a {
 
 enum class Dtype : int64_t { kFloat, kBfloat16, kHalf };
 
-// A thin product that continues a larger one's sum. Both are contiguous.
-struct Extension {
-  const void* a;  // [rows, rank]
-  const void* b;  // [rank, cols], or [cols, rank] when b_transposed
-  Dtype b_dtype;
-  bool b_transposed;
-  int64_t rank;
-};
-
-// out = a · b (+ extensions) (+ bias) (+ out), all of one dtype. a and out are contiguous.
+// out = a · b (+ bias) (+ out), all of one dtype. a and out are contiguous.
 struct GemmParams {
   Dtype dtype;
   int64_t rows, cols, depth;
@@ -35,7 +26,6 @@ struct GemmParams {
   const void* bias;  // [cols] or null
   void* out;
   bool accumulate;
-  std::vector<Extension> extensions = {};  // only for kernels with `tiles`
 };
 
 struct LoraFactor {
@@ -125,7 +115,8 @@ struct Kernels {
   void (*attention_backward)(const AttentionParams&);
   // Runs `steps` rounds of multiply-adds on registers alone, on every thread, and returns the operations done.
   double (*spin)(int64_t steps);
-  bool tiles;
+  // Does the work of `gemm` and of `forward` or `backward` together, or nothing and returns false. May be null.
+  bool (*extended)(const GemmParams&, const AdapterParams&);
   void (*fold)(const FoldParams&);
 };
 

@@ -2,8 +2,6 @@
 
 #include <cstring>
 
-#include "runtime.h"
-
 namespace m2a {
 namespace {
 
@@ -84,37 +82,15 @@ AdapterParams terms_of(const Step& step, Words words, bool merged) {
   return params;
 }
 
-// Tells whether every term ends in a product of its h or g with one matrix for all tokens.
-bool can_extend(const AdapterParams& params) {
-  const auto plain = [&](const LoraTerm& term) {
-    return !term.ids && !term.gate && !(params.dy && term.drop_threshold);
-  };
-  return params.kron.empty() && !params.lora.empty() && std::all_of(params.lora.begin(), params.lora.end(), plain);
-}
-
-// y = [x h] · [W B]ᵀ, or dx = [dy g] · [W; A]. Beside tiles, another pass over y or dx would cost more than the terms.
-void run_extended(GemmParams product, AdapterParams params, const Kernels& kernels) {
-  const bool forward = !params.dy;
-  Scratch scratch;
-  for (LoraTerm& term : params.lora) {
-    void*& thin = forward ? term.hidden : term.g;
-    if (!thin) thin = scratch.floats(params.tokens * term.rank);
-    product.extensions.push_back({thin, (forward ? term.b : term.a).data, params.factor_dtype, forward, term.rank});
-  }
-  params.addend = params.out = nullptr;
-  (forward ? kernels.forward : kernels.backward)(params);
-  kernels.gemm(product);
-}
-
 }  // namespace
 
 void run_step(const Step& step, const int64_t* data, const Kernels& kernels, bool multiplies, bool merged) {
   const Words words{data};
-  AdapterParams params = terms_of(step, words, merged);
+  const AdapterParams params = terms_of(step, words, merged);
   if (step.weight >= 0 && multiplies) {
-    const bool extends = kernels.tiles && params.tokens > 1 && can_extend(params);
-    if (extends) return run_extended(product_of(step, words), std::move(params), kernels);
-    kernels.gemm(product_of(step, words));
+    const GemmParams product = product_of(step, words);
+    if (kernels.extended && kernels.extended(product, params)) return;
+    kernels.gemm(product);
   }
   if (params.addend == params.out && !step.loras && !step.krons) return;
   (step.dy < 0 ? kernels.forward : kernels.backward)(params);

@@ -39,7 +39,8 @@ void gemm_strip(const GemmParams params, int64_t first_row, int64_t end_row, int
 }
 
 template <class T>
-void gemm_share(const GemmParams& params, int64_t first_row, int64_t end_row, int64_t first_panel, int64_t panels) {
+void gemm_share(const GemmParams& params, const GemmShare& share) {
+  const auto [first_row, end_row, first_panel, panels] = share;
   const int64_t panel_bytes = words(params.depth) * kPanel * sizeof(Word);
   const int64_t strips = ceil_div(panels, std::max<int64_t>(l2_cache_bytes() * 5 / 8 / panel_bytes, 128 / kPanel));
   for (int64_t strip = 0; strip < strips; ++strip) {

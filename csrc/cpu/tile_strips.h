@@ -26,32 +26,6 @@ M2A_INLINE Fetch fetch_of(Matrix<T> part, int64_t steps) {
                steps);
 }
 
-// Up to kGemmRows rows at a time of a left operand, as whole tiles.
-class TileRows {
- public:
-  // An odd number of cache lines from row to row spreads the copy over the L1 cache's sets.
-  TileRows(Matrix<Bfloat16> all, Scratch& scratch)
-      : all(all), stride_(padded(words(all.cols)) | kLanes), copy_(scratch.floats(kGemmRows * stride_)) {}
-
-  void take(int64_t row, int64_t rows) {
-    const Matrix<Bfloat16> part = all.part(row, rows, 0, all.cols);
-    const bool whole = rows % kLanes == 0 && all.cols % (kLanes * kPerWord) == 0 && all.stride % kPerWord == 0;
-    if (whole && all.stride * sizeof(Bfloat16) % 1024) {
-      taken = {reinterpret_cast<const Word*>(part.data), all.stride / kPerWord};
-    } else {
-      copy_along(part, copy_, stride_);
-      taken = {copy_, stride_};
-    }
-  }
-
-  Matrix<Bfloat16> all;
-  Words taken{};
-
- private:
-  int64_t stride_;
-  Word* copy_;
-};
-
 // As `Panels::fill` of a matrix that is not transposed, but a band of rows at a time: going down a whole panel, a cache
 // line from each row, takes twice as long.
 inline void fill_in_bands(const Panels& panels, Matrix<Bfloat16> from) {
@@ -93,46 +67,114 @@ M2A_INLINE void finish_panel(const GemmParams& params, const float* sums, TileSu
   }
 }
 
-// One of the products that make up a strip's sums.
+// A thin product that continues the sum. Rows of `a` with the same key have the same right operand; −1 has none.
+struct Extension {
+  Matrix<Bfloat16> a;
+  std::vector<int64_t> keys;
+  std::function<void(const Panels&, int64_t key, int64_t col, int64_t cols)> fill;
+};
+
+// One of the products whose sum is a chunk of kGemmRows rows of a strip. It adds to rows `first` to `end` of those.
 struct Summand {
-  TileRows a;
-  Panels b;
+  // An odd number of cache lines from row to row spreads the copy over the L1 cache's sets.
+  Summand(int64_t depth, int64_t cols, Scratch& scratch)
+      : b(scratch, depth, cols),
+        depth_(words(depth)),
+        stride_(padded(depth_) | kLanes),
+        copy_(scratch.floats(kGemmRows * stride_)) {}
+
+  // Takes some of the chunk's rows of the left operand as whole tiles, with zeros for the others.
+  void take(Matrix<Bfloat16> chunk, int64_t first_row, int64_t end_row) {
+    first = first_row, end = end_row;
+    const bool whole = chunk.rows % kLanes == 0 && chunk.cols % (kLanes * kPerWord) == 0 && end - first == chunk.rows;
+    if (whole && chunk.stride % kPerWord == 0 && chunk.stride * sizeof(Bfloat16) % 1024) {
+      a_ = {reinterpret_cast<const Word*>(chunk.data), chunk.stride / kPerWord};
+      return;
+    }
+    if (end - first < chunk.rows) std::fill_n(copy_, chunk.rows * stride_, 0.0f);
+    copy_along(chunk.part(first, end - first, 0, chunk.cols), copy_ + first * stride_, stride_);
+    a_ = {copy_, stride_};
+  }
 
   template <class Between>
   M2A_INLINE void add_to(TileSums sums, int64_t panel, Between between) const {
-    sums.add<true>(a.taken, {b.data + panel * b.size, b.step}, words(a.all.cols), between);
+    sums.add<true>(a_, {b.data + panel * b.size, b.step}, depth_, between);
   }
+
+  bool is_finite(int64_t cols) const {
+    const __m512i exponent = _mm512_set1_epi16(0x7F80);
+    __mmask32 found = 0;
+    for (int64_t col = 0; col < cols; col += kLanes) {
+      const Word* from = b.data + col / kPanel * b.size + col % kPanel;
+      for (int64_t i = 0; i < depth_; ++i, from += b.step) {
+        found |= _mm512_cmpeq_epi16_mask(read_whole<__m512i>(from) & exponent, exponent);
+      }
+    }
+    return !found;
+  }
+
+  Panels b;
+  int64_t key = -1, first = 0, end = 0;
+
+ private:
+  int64_t depth_, stride_;
+  Word* copy_;
+  Words a_{};
 };
 
-inline Summand summand_of(const GemmParams& params, const Strip& strip, Scratch& scratch) {
-  const Panels b(scratch, strip.depth, strip.cols);
-  params.b_transposed ? b.fill(strip.of(params), true) : fill_in_bands(b, strip.of(params));
-  const Matrix<Bfloat16> a = dense(static_cast<const Bfloat16*>(params.a), params.rows, params.depth);
-  return {TileRows(a.part(0, a.rows, strip.done, strip.depth), scratch), b};
-}
+// The extensions' part of a strip: in each chunk, a summand for each run of rows with one key.
+class Runs {
+ public:
+  Runs(const std::vector<Extension>& extensions, const Strip& strip, Scratch& scratch)
+      : extensions_(extensions), strip_(strip), scratch_(scratch), made_(extensions.size()) {}
 
-inline Summand summand_of(const GemmParams& params, const Extension& thin, const Strip& strip, Scratch& scratch) {
-  const Panels b(scratch, thin.rank, strip.cols);
-  with_factor<Bfloat16>(thin.b_dtype, thin.b, [&](auto* data) {
-    b.fill(thin.b_transposed ? dense(data + strip.col * thin.rank, strip.cols, thin.rank)
-                             : dense(data, thin.rank, params.cols).part(0, thin.rank, strip.col, strip.cols),
-           thin.b_transposed);
-  });
-  return {TileRows(dense(static_cast<const Bfloat16*>(thin.a), params.rows, thin.rank), scratch), b};
-}
-
-// A strip that is not the whole depth leaves its sums in `partial`, or takes them from there. Otherwise that is null.
-__attribute__((noinline)) inline void gemm_strip(const GemmParams& params, int64_t first_row, int64_t end_row,
-                                                 Strip strip, Strip next, float* partial, bool fetches_a) {
-  const bool last = strip.done + strip.depth == params.depth;
-  Scratch scratch;
-  Summand main = summand_of(params, strip, scratch);
-  std::vector<Summand> extensions;
-  for (size_t i = 0; last && i < params.extensions.size(); ++i) {
-    extensions.push_back(summand_of(params, params.extensions[i], strip, scratch));
+  // Returns a bit for each row before which the chunk must be cut. The zeros that keep a summand from other samples'
+  // rows would turn its infinities and NaNs into theirs.
+  uint64_t take(int64_t row, int64_t rows) {
+    uint64_t cuts = uint64_t{1} << rows;
+    taken.clear();
+    for (size_t i = 0; i < extensions_.size(); ++i) {
+      const Extension& extension = extensions_[i];
+      const int64_t* keys = extension.keys.data() + row;
+      size_t used = 0;
+      for (int64_t first = 0, end = 0; first < rows; first = end) {
+        while (end < rows && keys[end] == keys[first]) ++end;
+        if (keys[first] < 0) continue;
+        if (used == made_[i].size()) made_[i].push_back(Summand(extension.a.cols, strip_.cols, scratch_));
+        for (size_t other = used + 1; other < made_[i].size(); ++other) {
+          if (made_[i][other].key == keys[first]) std::swap(made_[i][other], made_[i][used]);
+        }
+        Summand& run = made_[i][used++];
+        if (run.key != keys[first]) extension.fill(run.b, run.key = keys[first], strip_.col, strip_.cols);
+        run.take(extension.a.part(row, rows, 0, extension.a.cols), first, end);
+        if (end - first < rows && !run.is_finite(strip_.cols)) cuts |= uint64_t{1} << first | uint64_t{1} << end;
+      }
+      taken.insert(taken.end(), made_[i].begin(), made_[i].begin() + used);
+    }
+    return cuts;
   }
 
+  std::vector<Summand> taken;
+
+ private:
+  const std::vector<Extension>& extensions_;
+  const Strip strip_;
+  Scratch& scratch_;
+  std::vector<std::vector<Summand>> made_;  // for each extension
+};
+
+// A strip that is not the whole depth leaves its sums in `partial`, or takes them from there. Otherwise that is null.
+__attribute__((noinline)) inline void gemm_strip(const GemmParams& params, const std::vector<Extension>& extensions,
+                                                 int64_t first_row, int64_t end_row, Strip strip, Strip next,
+                                                 float* partial, bool fetches_a) {
+  const bool last = strip.done + strip.depth == params.depth;
+  Scratch scratch;
+  Summand base(strip.depth, strip.cols, scratch);
+  params.b_transposed ? base.b.fill(strip.of(params), true) : fill_in_bands(base.b, strip.of(params));
+  Runs runs(extensions, strip, scratch);
+
   constexpr int64_t kSums = kGemmRows * kPanel;
+  const Matrix<Bfloat16> a = dense(static_cast<const Bfloat16*>(params.a), params.rows, params.depth);
   const Matrix<Bfloat16> out = dense(static_cast<const Bfloat16*>(params.out), params.rows, params.cols);
   const int64_t panels = ceil_div(strip.cols, kPanel), steps = panels * ceil_div(words(strip.depth), kLanes);
   Fetch next_b = fetch_of(next.of(params), steps * ceil_div(end_row - first_row, kGemmRows));
@@ -141,27 +183,35 @@ __attribute__((noinline)) inline void gemm_strip(const GemmParams& params, int64
     const int64_t rows = std::min(kGemmRows, end_row - row), coming = std::min(kGemmRows, end_row - row - rows);
     float* waiting = partial ? partial + (row - first_row) * panels * kPanel : nullptr;
     Fetch next_a, next_out, next_sums;
-    if (fetches_a) next_a = fetch_of(main.a.all.part(row + rows, coming, 0, strip.depth), steps);
+    if (fetches_a) next_a = fetch_of(a.part(row + rows, coming, strip.done, strip.depth), steps);
     if (last) next_out = fetch_of(out.part(row + rows, coming, strip.col, strip.cols), steps);
     if (partial && coming) next_sums = fetch_of(dense(waiting + panels * kSums, 1, panels * kSums), steps);
-    main.a.take(row, rows);
-    for (Summand& each : extensions) each.a.take(row, rows);
+    base.take(a.part(row, rows, strip.done, strip.depth), 0, rows);
+    const uint64_t cuts = last ? runs.take(row, rows) : uint64_t{1} << rows;
 
-    for (int64_t panel = 0; panel < panels; ++panel) {
-      const TileSums sums{rows, std::min<int64_t>(kPanel, strip.cols - panel * kPanel)};
-      strip.done ? sums.load(waiting + panel * kSums, kPanel) : sums.clear();
-      main.add_to(sums, panel, [&]() __attribute__((always_inline)) {
-        next_a.step(), next_b.step(), next_out.step(), next_sums.step();
-      });
-      for (const Summand& each : extensions) each.add_to(sums, panel, [] {});
-      sums.store(last ? done : waiting + panel * kSums, kPanel);
-      if (last) finish_panel(params, done, sums, row, strip.col + panel * kPanel);
+    for (int64_t first = 0, end; first < rows; first = end) {
+      end = first + 1 + __builtin_ctzll(cuts >> (first + 1));
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        const TileSums sums{rows, std::min<int64_t>(kPanel, strip.cols - panel * kPanel)};
+        strip.done ? sums.load(waiting + panel * kSums, kPanel) : sums.clear();
+        base.add_to(sums, panel, [&]() __attribute__((always_inline)) {
+          next_a.step(), next_b.step(), next_out.step(), next_sums.step();
+        });
+        for (const Summand& run : runs.taken) {
+          if (run.first < end && run.end > first) run.add_to(sums, panel, [] {});
+        }
+        sums.store(last ? done : waiting + panel * kSums, kPanel);
+        if (!last) continue;
+        finish_panel(params, done + first * kPanel, {end - first, sums.cols}, row + first, strip.col + panel * kPanel);
+      }
     }
   }
 }
 
 template <class T>
-void gemm_share(const GemmParams& params, int64_t first_row, int64_t end_row, int64_t first_panel, int64_t panels) {
+void gemm_share(const GemmParams& params, const GemmShare& share, const std::vector<Extension>& extensions = {}) {
+  const int64_t first_row = share.first_row, end_row = share.end_row, first_panel = share.first_panel,
+                panels = share.panels;
   const int64_t depth = params.depth;
   const bool cut = depth > kWholeDepth;
   const int64_t part = cut ? round_up(ceil_div(depth, ceil_div(depth, kPartDepth)), kLanes * kPerWord) : depth;
@@ -183,7 +233,7 @@ void gemm_share(const GemmParams& params, int64_t first_row, int64_t end_row, in
     for (int64_t number = 0; number < strips; ++number) {
       for (int64_t done = 0; done < depth; done += part) {
         const Strip next = done + part < depth ? strip_at(number, done + part) : strip_at(number + 1, 0);
-        gemm_strip(params, row, std::min(row + rows, end_row), strip_at(number, done), next, partial,
+        gemm_strip(params, extensions, row, std::min(row + rows, end_row), strip_at(number, done), next, partial,
                    number == 0 || !a_stays);
       }
     }

@@ -39,6 +39,14 @@ def fast(request):
     return Target(request.param, torch.device("cuda", 0) if on_gpu else torch.device("cpu"), torch.float32)
 
 
+@pytest.fixture(params=[1, 2, 5])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def matmul():
     """PyTorch's settings for products. They are not real attributes, so `monkeypatch` cannot restore them."""

@@ -26,14 +26,6 @@ CPU = torch.device("cpu")
 FP32 = Target("cpu", CPU, torch.float32)
 
 
-@pytest.fixture(params=[1, 2, 5])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="reads Linux's list of CPU features")
 def test_every_instruction_set_of_this_cpu_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
