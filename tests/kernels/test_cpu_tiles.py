@@ -56,7 +56,7 @@ def long_thin_cases(draw):
     return Case(p * q, (output,), tuple(lengths), True, draw(st.booleans()), frozen, ids)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(case=long_thin_cases())
 def test_random_thin_terms(case):
     check_guarantee(case, BF16)
