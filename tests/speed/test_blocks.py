@@ -143,7 +143,7 @@ def test_a_copy_trains_by_itself_and_takes_new_ids(compiled, duplicate):
 @pytest.mark.parametrize(
     ("family", "task", "compiler"),
     [
-        pytest.param("llama", "clm", "m2a_counting", marks=exhaustive),
+        ("llama", "clm", "m2a_counting"),
         pytest.param("llama", "clm", "inductor", marks=exhaustive),
         pytest.param("llama", "clm", "m2a_counting_aot", marks=exhaustive),
         pytest.param("bert", "classification", "m2a_counting_aot", marks=exhaustive),
@@ -354,7 +354,8 @@ def test_the_checkpointing_of_transformers(monkeypatch, reentrant, compiler):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_step(fast, plain, 3, 9)
     assert len(graphs) == (compiler != "inductor")
-    sizes = [saved_bytes(functools.partial(each, **batch(fast)), list(each.parameters())) for each in (fast, plain)]
+    given = batch(fast, 12, 40)  # The generator's state is saved for each mask, and would outweigh a small batch.
+    sizes = [saved_bytes(functools.partial(each, **given), list(each.parameters())) for each in (fast, plain)]
     assert sizes[0] < 0.4 * sizes[1]
 
 
