@@ -19,7 +19,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from m2a import create_optimizer, get_m2a_model
+from m2a import create_optimizer, get_m2a_model, speed_up
 from m2a.data.labels import Labels
 from m2a.data.tables import cells, read_table
 from m2a.data.tokens import tokenize
@@ -74,12 +74,9 @@ class Task:
         self.tokenizer, self.dev_texts = load_tokenizer(model), cells(tables[1], "text")
         if self.is_lm:
             config = transformers.AutoConfig.from_pretrained(model)
+            config.use_cache = False
             config.activation_function = "gelu_pytorch_tanh"  # GPT-2's own function, as one kernel.
             self.backbone = transformers.AutoModelForCausalLM.from_pretrained(model, config=config, dtype=self.dtype)
-            # A GPU's fast products need aligned rows. The added tokens get no probability.
-            head = self.backbone.get_output_embeddings().weight.detach().to(self.device)
-            spare = -len(head) % 64
-            self.head = F.pad(head, (0, 0, 0, spare)), F.pad(head.new_zeros(len(head)), (0, spare), value=-1e4)
         else:
             self.labels = Labels.fit(tables[0], "stars", "classification")
             self.backbone = load_classifier(model, len(self.labels.names), self.dtype)
@@ -101,22 +98,19 @@ class Task:
         arrays = (tokens, np.arange(tokens.shape[1]) < lengths[:, None], targets)
         return Part(*(torch.from_numpy(array).to(self.device) for array in arrays), lengths, torch.tensor(ids).T)
 
-    def logits(self, model: Any, tokens: Tensor, mask: Tensor, ids: Tensor) -> Tensor:
-        """Return [rows, classes], or [tokens, vocabulary]."""
+    def call(self, model: Any, tokens: Tensor, mask: Tensor, ids: Tensor, targets: Tensor | None = None) -> Any:
         given = {"attribute_ids": ids} if model.m2a_config.attributes else {}
+        if targets is not None:
+            given |= {"labels": targets} | ({"shift_labels": targets.contiguous()} if self.is_lm else {})
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            if not self.is_lm:
-                return model(tokens, mask, **given).logits.float()
-            # Padding is on the right, where no earlier token sees it.
-            states = model(tokens, skip_head=True, use_cache=False, **given).last_hidden_state
-            return F.linear(states.flatten(0, 1), *self.head).float()
+            return model(tokens, mask, **given)
 
     @torch.no_grad()
     def score(self, model: Any) -> dict[str, Any]:
         """Return each dev row's hit and loss. A language model's losses are scaled so that their mean is a token's."""
         order, losses, hits = np.argsort(self.dev.lengths, kind="stable"), [], []
         for tokens, mask, targets, ids in self.dev.batches(order, _DEV_ROWS_A_BATCH):
-            logits = self.logits(model.eval(), tokens, mask, ids)
+            logits = self.call(model.eval(), tokens, mask, ids).logits.flatten(0, -2).float()
             losses.append(F.cross_entropy(logits, targets.flatten(), reduction="none").view(len(ids), -1).sum(1))
             if not self.is_lm:
                 hits.append(logits.argmax(1) == targets)
@@ -133,6 +127,7 @@ class Task:
             torch.nn.init.normal_(backbone.classifier.weight, std=backbone.config.initializer_range)
         config = model_config({} if side == "no ids" else self.names, settings)
         model = get_m2a_model(backbone, config, backend=backend)
+        speed_up(model, without="blocks")  # Each trial would compile for longer than it gains.
         optimizer = create_optimizer(model, settings.lr, table_lr=rate, max_grad_norm=settings.clip)
         steps = settings.epochs * math.ceil(len(self.train.lengths) / settings.batch_size)
         schedule = transformers.get_linear_schedule_with_warmup(optimizer, math.ceil(settings.warmup * steps), steps)
@@ -143,7 +138,7 @@ class Task:
             while len(scores) < settings.epochs:
                 model.train()
                 for tokens, mask, targets, ids in self.train.batches(np.array(list(sampler)), settings.batch_size):
-                    F.cross_entropy(self.logits(model, tokens, mask, ids), targets.flatten()).backward()
+                    self.call(model, tokens, mask, ids, targets).loss.backward()
                     optimizer.step()
                     optimizer.zero_grad()
                     schedule.step()
