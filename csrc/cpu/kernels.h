@@ -33,6 +33,7 @@ namespace {
 #else
 constexpr auto extended = nullptr;
 #endif
+#include "softmax.h"
 #include "loss.h"
 #include "attention_operands.h"
 #include "attention_block.h"

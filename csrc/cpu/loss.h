@@ -1,19 +1,9 @@
 // Folds a tile of a language model's logits into a running softmax: `fold_in_pytorch` in m2a_kernels/loss/fold.py.
 // A row is read twice, the second time from the L1 cache, and written once.
 
-// exp(x) for x ≤ 0, within 2e-7 of itself. Below −60 it is 0: subnormal numbers would slow the product that follows.
-M2A_INLINE Vec exp_of_negative(Vec x) {
-  constexpr float kRounder = 12582912.0f;  // 1.5 · 2²³: adding it leaves the nearest integer in the low bits
-  const Vec shifted = x * 1.44269504f + kRounder, twos = shifted - kRounder;
-  const Vec r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
-  const Vec series =
-      1.0f + r * (1.0f + r * (0.49999994f + r * (0.16666521f + r * (0.04166839f + r * (0.00836871f + r * 0.00138146f)))));
-  return x < -60.0f ? Vec{} : series * (Vec)(((Bits)shifted + 127) << 23);
-}
-
 M2A_INLINE Vec tanh_of(Vec x) {
   const Bits sign = (Bits)x & 0x80000000u;
-  const Vec e = exp_of_negative(-2.0f * (Vec)((Bits)x ^ sign));
+  const Vec e = exponential(-2.0f * (Vec)((Bits)x ^ sign));
   return (Vec)((Bits)((1.0f - e) / (1.0f + e)) | sign);
 }
 
@@ -39,31 +29,32 @@ void fold_row(const FoldParams& p, int64_t token) {
 
   Vec tops = Vec{} - __builtin_inff(), more = tops;  // They take turns, or each step would wait for the last.
   for_others(words, target, [&](int64_t word, int64_t count) __attribute__((always_inline)) {
-    const Vec z = first_lanes(load(row + word, count), count, -__builtin_inff()), higher = z > tops ? z : tops;
+    const Vec z = first_lanes(load(row + word, count), count, -__builtin_inff()), higher = larger(z, tops);
     tops = more, more = higher;
   });
-  tops = scale * (more > tops ? more : tops);
+  tops = scale * larger(more, tops);
   if (kCapped) tops = cap * tanh_of(tops);
   float top = p.top[token];
   for (int lane = 0; lane < kLanes; ++lane) top = tops[lane] > top ? tops[lane] : top;
 
+  const int64_t width = p.width;
+  float* pull = p.pull + token * width;
+  const T* last = static_cast<const T*>(p.last) + token * width;
   Vec sums = {};
   for_others(words, target, [&](int64_t word, int64_t count) __attribute__((always_inline)) {
     __builtin_prefetch(row + words + word);
+    if (word < width) __builtin_prefetch(pull + word), __builtin_prefetch(last + word);
     const Vec scaled = scale * load(row + word, count), squashed = kCapped ? tanh_of(scaled) : scaled;
-    const Vec e = first_lanes(exp_of_negative((kCapped ? cap * squashed : squashed) - top), count, 0.0f);
+    const Vec e = first_lanes(exponential((kCapped ? cap * squashed : squashed) - top), count, 0.0f);
     sums += e;
     store(row + word, kCapped ? e * (1.0f - squashed * squashed) : e, count);
   });
-  const float shrink = exp_of_negative(Vec{} + (p.top[token] - top))[0];
+  const float shrink = exponential(Vec{} + (p.top[token] - top))[0];
   float total = p.total[token] * shrink;
   for (int lane = 0; lane < kLanes; ++lane) total += sums[lane];
   p.top[token] = top;
   p.total[token] = total;
 
-  const int64_t width = p.width;
-  float* pull = p.pull + token * width;
-  const T* last = static_cast<const T*>(p.last) + token * width;
   for (int64_t i = 0; i < width; i += kLanes) {
     store(pull + i, (load(pull + i, width - i) + load(last + i, width - i)) * shrink, width - i);
   }

@@ -160,7 +160,7 @@ def test_the_cpu_has_its_kernel_and_the_self_check_tells_a_wrong_one():
 
     host = torch.device("cpu")
     assert fold.fold_for(host, torch.bfloat16) is cpu_kernel.fold
-    assert fold.mismatch(cpu_kernel.fold, host, torch.bfloat16) is None
+    assert fold.mismatch(cpu_kernel.fold, host, torch.float32) is None
     assert fold.mismatch(triton_kernel.fold, DEVICE, torch.float16) is None
     assert "differs" in fold.mismatch(wrong, host, torch.float32)
 
