@@ -72,15 +72,17 @@ class _Loss(torch.autograd.Function):
             for rows in (slice(start, start + size) for start in range(0, len(states), size)):
                 dx = None if grads[0] is None else grads[0][rows]
                 losses[rows] = _chunk(states[rows], head, targets[rows], tile.words, dx, *grads[1:])
-        ctx.save_for_backward(states, head.weight, head.bias, targets, *grads)
+        ctx.save_for_backward(targets, states, head.weight, head.bias, *grads)
         ctx.scalars = head[2:]
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        states, weight, bias, targets, *grads = ctx.saved_tensors
-        inputs = (states, weight, bias)
+        targets, *saved = ctx.saved_tensors
+        inputs, grads = saved[:3], saved[3:]
         if torch.is_grad_enabled():  # A second derivative may follow, and the saved gradients have no graph.
+            # Views, or a weight that is tied to the embeddings would get its gradient through the states here too.
+            states, weight, bias = inputs = [each if each is None else each.view_as(each) for each in inputs]
             loss = Head(weight, bias, *ctx.scalars).loss(states, targets)
             wanted = [each for each, grad in zip(inputs, grads, strict=True) if grad is not None]
             found = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=True))

@@ -35,9 +35,11 @@ class Head(NamedTuple):
     def steepest(self) -> float:
         return self.scale * (self.cap or 1.0)
 
+    def logits(self, states: Tensor) -> Tensor:
+        return self.logits_and_slope(self.product(states).to(wide(states.dtype)))[0]
+
     def loss(self, states: Tensor, targets: Tensor) -> Tensor:
-        logits, _ = self.logits_and_slope(self.product(states).to(wide(states.dtype)))
-        return F.cross_entropy(logits, targets, reduction="sum")
+        return F.cross_entropy(self.logits(states), targets, reduction="sum")
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -126,14 +126,14 @@ def test_strided_inputs_a_wider_weight_and_no_tokens():
     assert not any(each.any() for each in results(head_loss, *problem(tokens=0)).values())
 
 
-def test_a_second_backward_pass_and_a_second_derivative():
+def test_a_second_backward_pass_and_a_second_derivative_with_tied_embeddings():
     tensors, targets = problem(torch.float64, 3)
     x, w, b = (each.requires_grad_() for each in tensors)
     found = []
     for loss_of in (head_loss, formula):
-        loss = loss_of(x, Head(w, b, 0.25, 6.0), targets)
-        first, again = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
-        second = torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].square().sum(), w)[0]
+        loss = loss_of(x + w[:3], Head(w, b, 0.25, 6.0), targets)
+        first, again = (torch.autograd.grad(loss, w, retain_graph=True)[0] for _ in range(2))
+        second = torch.autograd.grad(torch.autograd.grad(loss, w, create_graph=True)[0].square().sum(), x)[0]
         found.append({"first": first, "again": again, "second": second})
     assert_same(*found, 1e-12)
 
