@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support.loss_work import LABELLED, LABELS, loss_outcome, record_work
+from support.loss_work import LABELLED, LABELS, loss_outcome, record_work, with_fast_loss
 from support.tiny_models import VOCAB, randomise, tokens
 from support.wrapped_models import IDS, assert_same, gradients, wrapped
 from torch.utils.checkpoint import checkpoint
@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import m2a
 from experiments import tiny_architectures
 from m2a.speed.loss.logits import Logits
+from m2a_kernels.loss import Head
 
 CALL = {"input_ids": tokens(), "attribute_ids": IDS, "labels": LABELS}
 
@@ -164,6 +165,48 @@ def test_gradients_pass_through_logits_that_are_used(work, use, settings):
     assert work == [LABELLED, "all"]
 
 
+def retained(output):
+    output.logits.retain_grad()
+    (output.loss + output.logits.mean()).backward()
+    return output.logits.grad
+
+
+def reversed_by_a_hook(output):
+    output.logits.register_hook(torch.neg)
+    return torch.autograd.grad(3 * output.loss, output.hidden_states[-1])[0]
+
+
+def asked_for(output):
+    output.loss.backward(inputs=[output.logits])
+    return output.logits.grad
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [retained, reversed_by_a_hook, asked_for, lambda output: torch.autograd.grad(output.loss, output.logits)[0]],
+)
+def test_the_logits_own_gradient_is_there_for_whoever_wants_it(gradient):
+    plain = architecture("causal", "gemma2", final_logit_softcapping=1.5)
+    models = with_fast_loss(copy.deepcopy(plain)), plain
+    assert_same(*(gradient(model(tokens(), labels=LABELS, output_hidden_states=True)) for model in models))
+
+
+@pytest.mark.parametrize("read", [lambda x: x.argmax(-1), lambda x: x[:, :-1].argmax(-1), lambda x: x.half()[0]])
+def test_a_metric_under_inference_mode_between_the_passes(read):
+    def loss_of(output):
+        with torch.inference_mode():
+            read(output.logits)
+        return output.loss + output.logits[:, 1:].square().mean()
+
+    agree(pair(), loss_of=loss_of)
+
+
+def assigned(tensor):
+    tensor.data = tensor.data / 2
+    tensor.data *= 3
+    return tensor
+
+
 def saved_and_loaded(tensor):
     torch.save(tensor, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))
@@ -187,6 +230,9 @@ def saved_and_loaded(tensor):
         lambda x: pickle.loads(pickle.dumps(x)),
         lambda x: x.data_ptr() == x.untyped_storage().data_ptr() != 0,
         lambda x: [ord(letter) for letter in repr(x)],
+        lambda x: x.apply_(abs),
+        lambda x: torch.stack(copy.deepcopy([x * factor for factor in range(1, 40)])),
+        assigned,
         np.asarray,
         copy.deepcopy,
         saved_and_loaded,
@@ -210,14 +256,52 @@ def test_logits_read_after_the_optimisers_step_are_those_of_their_call(settings,
     assert torch.equal(outputs[0].logits, outputs[1].logits)
 
 
-def test_what_deferred_logits_cannot_do_is_refused():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_logits_follow_neither_the_last_states_nor_a_cast_of_the_model(mode):
+    found = []
+    for model in pair():
+        with mode():
+            output = model(**CALL, output_hidden_states=True)
+            output.hidden_states[-1].zero_()
+        model.bfloat16()
+        found.append(output.logits)
+    assert torch.equal(*found)
+
+
+@pytest.mark.parametrize("change", [lambda weight: weight[3, 5].zero_(), lambda weight: weight.data[3].mul_(2)])
+def test_logits_whose_frozen_head_has_changed_are_refused(change):
     model, _ = pair()
     logits = model(**CALL).logits
-    model.lm_head.weight.zero_()
+    change(model.lm_head.weight)
     with pytest.raises(RuntimeError, match="changed in place"):
         logits.sum()
+
+
+def test_what_deferred_logits_cannot_do_is_refused():
+    logits = pair()[0](**CALL).logits.detach()
     with pytest.raises(RuntimeError, match="cannot change shape in place"):
         logits.transpose_(0, 1)
+    with pytest.raises(RuntimeError, match="no address"):
+        torch.utils.dlpack.to_dlpack(logits)
+    with pytest.raises(RuntimeError, match="another layout"):
+        logits.data = logits.data.half()
+
+
+def test_threads_that_read_at_once_share_one_product(monkeypatch):
+    logits, product, calls = pair()[0](**CALL).logits, Head.product, []
+    thread = threading.Thread(target=logits.sum)
+
+    def slow_product(*args):
+        calls.append(args)
+        if len(calls) == 1:
+            thread.start()
+            thread.join(0.1)
+        return product(*args)
+
+    monkeypatch.setattr(Head, "product", slow_product)
+    logits.sum()
+    thread.join()
+    assert len(calls) == 1
 
 
 def test_nothing_outlives_the_output():
@@ -225,8 +309,9 @@ def test_nothing_outlives_the_output():
     with without_collector():
         output = model(**CALL)
         source = weakref.ref(output.logits.tanh().held.source)
+        loss, last = output.loss, output.logits.detach()[:, -1].clone()
         del output
-        assert source() is None
+        assert source() is None and loss.requires_grad and last.shape == (4, VOCAB)
 
 
 @contextlib.contextmanager
@@ -238,6 +323,11 @@ def without_collector():
         gc.enable()
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
 @pytest.mark.parametrize(
     ("change", "options", "is_fast"),
     [
@@ -245,6 +335,7 @@ def without_collector():
         (lambda z: (z * 2 + torch.arange(VOCAB)[None] / 9).clone(), {"reduction": "sum"}, True),
         (lambda z: z[1:][:, :-1][..., :40].contiguous(), {}, True),
         (lambda z: z.detach().requires_grad_(), {}, False),
+        (Reversed.apply, {}, False),
         (lambda z: z.tanh().tanh(), {}, False),
         (lambda z: z.tanh() + torch.arange(VOCAB) / 9, {}, False),
         (lambda z: z * -2, {}, False),
@@ -280,6 +371,15 @@ def test_heads_that_are_left_alone_say_why(work):
     for reason, model in reasons.items():
         applied, detail = loss_outcome(model)
         assert not applied and reason in detail
+
+
+def test_a_head_that_is_replaced_later(work):
+    models = pair()
+    for model in models:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(VOCAB + 3, mean_resizing=False)
+    agree(models)
+    assert work == [LABELLED]
 
 
 def test_a_head_that_accelerate_offloads(work):
@@ -349,8 +449,9 @@ def test_another_threads_call_and_the_merged_model_are_ordinary(work):
 
     hook = model.backbone.model.norm.register_forward_hook(meanwhile)
     step(copy.deepcopy(pair()[0]))
+    step(pickle.loads(pickle.dumps(pair()[0])))
     step(model)
-    assert type(found[0]) is torch.Tensor and work == [LABELLED] * 2
+    assert type(found[0]) is torch.Tensor and work == [LABELLED] * 3
     merged = model.merge()
     assert b"m2a" not in pickle.dumps(merged.lm_head)
 

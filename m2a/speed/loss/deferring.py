@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from m2a.rows.compat import is_sharded
 from m2a.speed.loss import compat
 from m2a.speed.loss.logits import Source, deferred_linear
 from m2a.wrapper.layers import AdaptedLayer
@@ -86,8 +87,8 @@ def _linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if len(dtypes) > 1 or not states.is_floating_point() or (bias is not None and bias.shape != weight.shape[:1]):
         return None
     (dtype,) = dtypes
-    # The logits must not follow a weight that is updated or freed. One that is no parameter is already a copy, cast.
-    if outlive and (compat.is_sharded(head) or any(isinstance(p, nn.Parameter) and p.requires_grad for p in own)):
-        weight, bias = weight.to(dtype, copy=True), None if bias is None else bias.to(dtype, copy=True)
-    sources.append(Source(states.to(dtype), weight, bias))
+    # The logits must not follow a weight that is updated, or freed by FSDP. One that is no parameter is a cast copy.
+    copies = outlive and (is_sharded(head) or any(isinstance(p, nn.Parameter) and p.requires_grad for p in own))
+    own = [p.to(dtype, copy=True) if copies else p.view_as(p) for p in own]  # A view stays if the model is moved.
+    sources.append(Source(states.to(dtype, copy=outlive), *own))
     return deferred_linear(sources[-1])
