@@ -76,6 +76,7 @@ def forget_plans() -> None:
     _routes.clear()
     _trips.clear()
     ops.plans.clear()
+    ops.fits.clear()
     dispatch.decide.cache_clear()
 
 

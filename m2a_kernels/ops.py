@@ -5,6 +5,7 @@ names from `dispatch.choose`, with commas between them.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,12 +15,16 @@ from m2a_kernels.cache import Cache
 from m2a_kernels.call import batch_of, unflatten
 from m2a_kernels.form import Form
 from m2a_kernels.gradient import Wiring
-from m2a_kernels.plan import Plan
+from m2a_kernels.plan import Fitted, Plan
 from m2a_kernels.ranges import Guards
 from m2a_kernels.signature import describe
 from m2a_kernels.terms import output_width
 
 plans: Cache[tuple[Plan, Guards]] = Cache()
+# By exact sizes too: a model's layers repeat those, and describing a call takes longer than launching it. A plan reads
+# neither strides nor `requires_grad`, so the key has all that decides it.
+fits: Cache[tuple[Fitted, Guards]] = Cache()
+_facts = attrgetter("dtype", "device", "shape")
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 
@@ -38,15 +43,25 @@ def _plan(
     )
 
 
+def _fit(
+    wanted: list[int], tensors: list[Tensor], layout: list[int], scalars: list[float], backends: str, schedule: str
+) -> tuple[Fitted, Guards]:
+    key = (backends, schedule, tuple(wanted), tuple(layout), tuple(scalars), *map(_facts, tensors))
+    if (found := fits.get(key)) is None:
+        plan, guards = _plan(wanted, tensors, layout, scalars, backends, schedule)
+        found = fits.put(key, (plan.fit(tensors, scalars), guards))
+    return found
+
+
 @torch.library.custom_op("m2a::forward", mutates_args=(), tags=[torch.Tag.needs_exact_strides])
 def forward_op(
     tensors: list[Tensor], layout: list[int], scalars: list[float], backends: str, schedule: str, training: bool
 ) -> list[Tensor]:
     """Return each projection's output. In `training`, add LoRA's rank-sized products and the guarded slots' copies."""
-    plan, guards = _plan([], tensors, layout, scalars, backends, schedule)
+    fitted, guards = _fit([], tensors, layout, scalars, backends, schedule)
     tensors = list(tensors)
     guards.check(tensors, training)
-    ys, hidden = plan.fit(tensors, scalars).forward(tensors, training)
+    ys, hidden = fitted.forward(tensors, training)
     return ys if hidden is None else [*ys, hidden, *(tensors[slot] for slot in guards.slots)]
 
 
@@ -74,8 +89,7 @@ def backward_op(
     schedule: str,
 ) -> list[Tensor]:
     """Return the gradient of each `wanted` slot. The arguments are those of `Wiring.restore`."""
-    plan, _ = _plan(wanted, tensors, layout, scalars, backends, schedule)
-    return plan.fit(tensors, scalars).backward(tensors, hidden, dys)
+    return _fit(wanted, tensors, layout, scalars, backends, schedule)[0].backward(tensors, hidden, dys)
 
 
 @backward_op.register_fake
