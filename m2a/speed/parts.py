@@ -7,7 +7,7 @@ from m2a.speed import blocks, packing, projections
 from m2a.speed.loss import part as loss
 from m2a.speed.outcome import Outcome
 from m2a.wrapper.model import M2AModel
-from m2a.wrapper.shortcuts import shortcuts_of
+from m2a.wrapper.shortcuts import detach, shortcuts_of
 
 logger = logging.getLogger("m2a")
 
@@ -30,8 +30,15 @@ class Report(dict[str, Outcome]):
 def speed_up(model: M2AModel, *, without: str | Iterable[str] = ()) -> Report:
     """Make the model's training steps faster, in place, and return what was applied and what could not be.
 
+    Results change only by rounding, and in what dropout draws. The parts are:
+
+    - `projections`: layers that read one input, such as gate and up, share a call
+    - `loss`: a language model's loss is computed without holding all logits
+    - `packing`: the layers skip padding
+    - `blocks`: training runs the transformer's blocks compiled, or with Liger's kernels
+
     Args:
-        without: parts to leave out
+        without: parts to leave out. Any that an earlier call applied are taken out again.
     """
     if not isinstance(model, M2AModel):
         raise TypeError(
@@ -43,9 +50,14 @@ def speed_up(model: M2AModel, *, without: str | Iterable[str] = ()) -> Report:
         raise ValueError(f"without has {min(map(str, unknown))!r}; the parts are {list(PARTS)}")
     report = Report()
     for name, apply in PARTS.items():
-        if name in shortcuts_of(model.backbone):
-            report[name] = Outcome(True, "applied by an earlier call")
+        if name in without:
+            detach(model.backbone, name)
+            report[name] = Outcome(False, "left out on request")
+        elif (earlier := shortcuts_of(model.backbone).get(name)) is not None:
+            report[name] = Outcome(True, f"as after an earlier call: {earlier.detail}")
         else:
-            report[name] = Outcome(False, "left out on request") if name in without else apply(model)
+            report[name] = outcome = apply(model)
+            if outcome.applied:
+                shortcuts_of(model.backbone)[name].detail = outcome.detail
     logger.info("%s", report)
     return report

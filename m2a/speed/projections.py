@@ -18,8 +18,10 @@ from m2a.wrapper.targets import find_groups
 def apply(model: M2AModel) -> Outcome:
     backbone = uncompiled(model.backbone)
     modules, found = modules_of(backbone), find_groups(backbone, model._plan.targets, fine=False)
+    if not found and any(isinstance(vars(module).get("group"), Group) for module in modules.values()):
+        return Outcome(False, "the adapted layers that read one input share a call already")
     if not found:
-        return Outcome(False, "no further adapted layers share an input")
+        return Outcome(False, "no adapted layer is known to read the same input as another layer")
     groups, leaves = [], set()
     for names in found:
         # A layer that has several parents may be in a group already.

@@ -16,7 +16,7 @@ from m2a.wrapper.scope import Binding, Frame, Owner, frame_of, scope
 from m2a.wrapper.targets import Target
 from m2a_kernels import Kron, LoRA, Projection, entry
 from m2a_kernels.call import Call
-from m2a_kernels.compat import is_hooked
+from m2a_kernels.compat import is_hooked, version_of
 
 
 class Adapter(nn.Module):
@@ -215,12 +215,17 @@ def _share(layer: Any, x: Tensor, frame: Frame | None) -> Tensor | None:
         if frame is None and any([each.fine for each in layers]):  # noqa: C419 (quicker)
             return None
         outputs = dict(zip(places, _project(layers, linears, x, frame), strict=True))
-        scope.ready = group, x, torch.is_grad_enabled(), outputs
-    _, source, with_grad, outputs = scope.ready
+        scope.ready = group, x, _state_of(x), outputs
+    _, source, state, outputs = scope.ready
     y = outputs.pop(place, None)
     if not outputs:
         scope.ready = None
-    return y if x is source and with_grad == torch.is_grad_enabled() else None
+    return y if x is source and state == _state_of(x) else None
+
+
+def _state_of(x: Tensor) -> tuple[bool, int | None]:
+    """Return what may change between two layers' calls, although they are given one tensor."""
+    return torch.is_grad_enabled(), None if torch.compiler.is_compiling() else version_of(x)
 
 
 def _project(

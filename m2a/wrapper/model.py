@@ -166,6 +166,12 @@ class M2AModel(Persistence):
         """Run the backbone without any adapter, within the block. A head, or a backbone, stays as it was trained."""
         return opened(replace(self._new_frame(), disabled=True))
 
+    def train(self, mode: bool = True) -> Any:
+        if mode and not self.training:
+            for shortcut in shortcuts.shortcuts_of(self.backbone).values():
+                shortcut.resume(self.backbone)
+        return super().train(mode)
+
     def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
         """As on the backbone, and the model still compiles whole."""
         self.backbone.gradient_checkpointing_enable(*args, **kwargs)

@@ -82,6 +82,47 @@ def test_a_hook_that_comes_later_is_run(compiled, caplog):
     assert compiled_calls(lambda: assert_same_step(*compiled)) == 2
 
 
+def test_outputs_that_an_evaluation_asked_for_do_not_end_compiling(compiled):
+    fast, plain = compiled
+    for _ in range(2):
+        assert len(fast.eval()(**batch(fast), output_hidden_states=True).hidden_states) == 3
+        assert compiled_calls(lambda: assert_same_step(fast.train(), plain)) == 2
+    assert not graphs
+
+
+def test_the_backward_pass_stops_above_frozen_blocks(compiled):
+    needed, trained = [], [p for model in compiled for p in layers(model)[0].parameters() if p.requires_grad]
+    trained += [p for model in compiled for p in model.tables.parameters() if p.requires_grad]
+    hook = layers(compiled[0])[0].register_forward_hook(lambda module, args, y: needed.append(y.requires_grad))
+    for parameter in trained:
+        parameter.requires_grad_(False)
+    try:
+        assert compiled_calls(lambda: assert_same_step(*compiled)) == 1
+    finally:
+        hook.remove()
+        for parameter in trained:
+            parameter.requires_grad_(True)
+    assert needed == [False]
+
+
+def test_switching_the_compiler_off_is_obeyed():
+    fast, plain = pair()
+    with torch._dynamo.config.patch(disable=True):
+        assert compiled_calls(lambda: assert_same_step(fast, plain)) == 0
+        assert "switched off" in only(plain, "blocks")["blocks"].detail
+
+
+def test_a_later_call_repeats_the_report_and_takes_parts_out():
+    fast, plain = (wrapped("llama", "clm", **EVERYWHERE).train() for _ in range(2))
+    first, second = m2a.speed_up(fast), m2a.speed_up(fast)
+    assert all(second[name].applied and first[name].detail in second[name].detail for name in first)
+    assert not any(outcome.applied for outcome in only(fast).values())
+    given = batch(fast) | {"attention_mask": (torch.arange(7) < 5).expand(4, -1)}
+    given["labels"] = given["labels"].where(given["attention_mask"], -100)
+    assert torch.equal(fast(**given).logits, plain(**given).logits) and not graphs
+    assert m2a.speed_up(fast) == first
+
+
 @pytest.mark.parametrize("kind", ["wrapper", "reentrant wrapper", "function"])
 def test_a_checkpoint_around_the_block_recomputes_it_with_its_own_ids(compiled, kind):
     class Checkpointed(torch.nn.Module):
@@ -200,7 +241,7 @@ def test_past_the_limit_on_versions_the_compiled_ones_stay_in_use(caplog):
         assert_same_step(fast, plain)
         assert compiled_calls(lambda: assert_same_step(fast, plain, 1)) == 0
         assert compiled_calls(lambda: assert_same_step(fast, plain, 3)) == 2
-    assert caplog.text.count("runs without compiling") == 1
+    assert caplog.text.count("runs without compiling") == 1 and "recompile_limit, which is 1" in caplog.text
 
 
 @exhaustive
@@ -222,6 +263,9 @@ def test_what_stands_in_the_way_is_named(monkeypatch):
     layers(hooked)[1].mlp.register_forward_pre_hook(lambda module, args: None)
     assert "LlamaMLP has a hook" in outcome(hooked)
     assert "no adapted layer" in outcome(wrapped("llama", "clm", attributes={}, coarse_targets=["lm_head"]))
+    whole = wrapped("llama", "clm")
+    whole.compile(backend="eager")
+    assert "torch.compile already" in outcome(whole)
     use_compiler(monkeypatch, "none")
     assert "M2A_BLOCK_COMPILER is none" in outcome(wrapped("llama", "clm"))
     use_compiler(monkeypatch, "inductr")

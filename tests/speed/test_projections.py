@@ -69,6 +69,15 @@ def test_a_layer_that_is_hooked_later_leaves_its_group():
     assert_same_step(*models)
 
 
+def test_an_input_that_is_changed_in_place_is_read_again():
+    def gate_then_up(model):
+        mlp, x = model.backbone.model.layers[0].mlp, torch.ones(2, 24)
+        mlp.gate_proj(x)
+        return mlp.up_proj(x.mul_(2))
+
+    assert_same(*map(gate_then_up, both()))
+
+
 def test_disabled_adapters_stay_out():
     fast, plain = both(attributes={}, coarse_targets=["v_proj", "up_proj"])
     with fast.disable_adapter(), plain.disable_adapter():
@@ -85,7 +94,8 @@ def test_a_copy_uses_its_own_layers_and_undoing_splits_the_calls(calls):
 
 
 def test_it_says_when_there_is_nothing_to_share():
-    assert "no further" in only(wrapped("gpt2", "clm"), "projections")["projections"].detail
+    assert "no adapted layer" in only(wrapped("gpt2", "clm"), "projections")["projections"].detail
+    assert "share a call already" in only(wrapped("llama", "clm"), "projections")["projections"].detail
     model = wrapped("llama", "clm", coarse_targets="all-linear")
     for block in model.backbone.model.layers:
         block.mlp.up_proj.register_forward_pre_hook(lambda module, args: None)

@@ -1,6 +1,7 @@
 """Every private name of PyTorch's compiler that this package uses. Importing it takes seconds, so each call does."""
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any
@@ -63,11 +64,24 @@ def has_cpp_compiler() -> bool:
     return True
 
 
+def is_switched_off() -> bool:
+    """With `fullgraph`, a call would then raise, and only after the function had run."""
+    return torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+
+
 def compile_errors() -> tuple[type[Exception], ...]:
     """Return those that compiling raises, which is before any of the function has run."""
     from torch._dynamo import exc
 
     return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def reason_for(error: Exception) -> str:
+    """Put one of `compile_errors` in a line."""
+    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        limit = torch._dynamo.config.recompile_limit
+        return f"it needs more versions than torch._dynamo.config.recompile_limit, which is {limit}"
+    return " ".join(str(error).strip().split("\n\n")[0].split("Hint:")[0].split())[:300]
 
 
 def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -32,6 +32,8 @@ def refusal(compiler: str) -> str | None:
     """Say why nothing can be compiled here. A model that is on the CPU now may yet be moved to a GPU."""
     if compiler == "none":
         return f"{SETTING} is none"
+    if compat.is_switched_off():
+        return "torch.compile is switched off, as by TORCH_COMPILE_DISABLE"
     if compiler == "inductor" and not torch.cuda.is_available() and not compat.has_cpp_compiler():
         return "torch.compile needs a C++ compiler on the CPU, and finds none"
     return None
@@ -64,14 +66,18 @@ class Compilation:
 
     def __call__(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         compiling, as_it_is = self._functions
-        if self.failed:
+        if self.failed or compat.is_switched_off():
             return as_it_is(block, args, kwargs)
         try:
             with compat.in_one_piece():
                 return compiling(block, args, kwargs)
         except compat.compile_errors() as error:
-            reason = " ".join(str(error).strip().split("\n\n")[0].split())[:300]
+            reason = compat.reason_for(error)
         output = as_it_is(block, args, kwargs)  # If the call itself is at fault, this raises, with the usual message.
         self.failed = True
-        logger.warning("speed_up: %s runs without compiling, since that failed: %s", type(block).__name__, reason)
+        logger.warning(
+            "speed_up: %s runs without compiling, unless a version compiled so far fits the call: %s",
+            type(block).__name__,
+            reason,
+        )
         return output

@@ -51,10 +51,12 @@ class BlockForward:
         if not self._suits(block, frame, (*args, *kwargs.values())):
             return run_block(block, args, kwargs)
 
-        kwargs.pop(recomputation.KEYWORD, None)
         if args and isinstance(x := args[0], Tensor) and x.is_floating_point() and not x.requires_grad:
+            if not any(parameter.requires_grad for parameter in block.parameters()):
+                return run_block(block, args, kwargs)  # The backward pass may stop above it.
             # The first block computes a gradient that nobody needs, which costs less than a version of its own.
             args = (x.detach().requires_grad_().clone(), *args[1:])
+        kwargs.pop(recomputation.KEYWORD, None)
         _let_vary((*args, *kwargs.values(), frame.segments))
         own = replace(frame, binding=self._part_of(frame.binding) if self.places else None)
         return within(own, self.shared.compilation, block, args, kwargs)
@@ -69,7 +71,8 @@ class BlockForward:
             self.shared.told_of_hooks = True
             logger.warning(
                 "speed_up: a block runs without compiling while its %s has a hook or a forward of its own, such as "
-                "Liger's, or the hooks that output_hidden_states leaves. This is said once.",
+                "Liger's, or the hooks that output_hidden_states and output_router_logits leave until the next "
+                "model.eval() and model.train(). This is said once.",
                 type(hooked).__name__,
             )
         return hooked is None

@@ -27,7 +27,7 @@ def forwards(blocks: list[nn.Module]) -> dict[nn.Module, Any]:
     if not _serves(execution_device(blocks[0])):
         return {}
     try:
-        _operations()
+        _operations("rms_norm"), _operations("swiglu")
     except ImportError:
         return {}
     from transformers.activations import ACT2FN
@@ -64,11 +64,12 @@ def _norm(module: Any, x: Tensor) -> Tensor:
     if module.weight.dtype != x.dtype:  # Liger's result would have x's dtype, and Llama's has the wider.
         return type(module).forward(module, x)
     # Not in place: the incoming gradient may also feed a residual branch.
-    return _operations().LigerRMSNormFunction.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
+    norm = _operations("rms_norm").LigerRMSNormFunction
+    return norm.apply(x, module.weight, module.variance_epsilon, 0.0, "llama", False)
 
 
 def _gated(module: Any, x: Tensor) -> Tensor:
-    product = _operations().LigerSiLUMulFunction.apply(module.gate_proj(x), module.up_proj(x))
+    product = _operations("swiglu").LigerSiLUMulFunction.apply(module.gate_proj(x), module.up_proj(x))
     if product.grad_fn is not None:
         product.grad_fn.register_prehook(_OnlyOnce())
     return module.down_proj(product)
@@ -87,8 +88,8 @@ class _OnlyOnce:
         self.done = True
 
 
-def _operations() -> Any:
-    return importlib.import_module("liger_kernel.ops")
+def _operations(name: str) -> Any:
+    return importlib.import_module(f"liger_kernel.ops.{name}")
 
 
 def _serves(device: torch.device) -> bool:

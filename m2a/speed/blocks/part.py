@@ -9,7 +9,7 @@ from torch import nn
 from m2a.speed.blocks import compilation, liger
 from m2a.speed.blocks.forward import BlockForward, Shared, hooked_module
 from m2a.speed.outcome import Outcome
-from m2a.wrapper.compat import inside, own_forward, plain_class, remove_recorders, set_forward, uncompiled
+from m2a.wrapper.compat import inside, is_compiled, own_forward, plain_class, remove_recorders, set_forward, uncompiled
 from m2a.wrapper.layers import AdaptedLayer, Adapter
 from m2a.wrapper.model import M2AModel
 from m2a.wrapper.scope import Frame
@@ -22,6 +22,8 @@ def apply(model: M2AModel) -> Outcome:
     blocks = list(dict.fromkeys(_find_blocks(backbone)))
     if not blocks:
         return Outcome(False, "no adapted layer is in a list of blocks")
+    if any(map(is_compiled, model.modules())):
+        return Outcome(False, "the model has been given to torch.compile already")
     if any(liger.is_used_by(module) for block in blocks for module in block.modules()):
         return Outcome(False, "the blocks use Liger's kernels already")
     remove_recorders(backbone)
@@ -35,7 +37,9 @@ def apply(model: M2AModel) -> Outcome:
     shared = Shared(model._owner, compiler)
     compiled: dict[nn.Module, Any] = {block: BlockForward(block, shared, _number(block)) for block in blocks}
     attach(backbone, "blocks", _Forwards(compiled, steady_gate=model.m2a_config.hide_rate > 0))
-    return Outcome(True, f"one compilation for {_count(blocks)}, made in the first training step")
+    return Outcome(
+        True, f"{_count(blocks)} run compiled in training; the first step compiles once for all that are alike"
+    )
 
 
 class _Forwards(Shortcut):
@@ -51,6 +55,9 @@ class _Forwards(Shortcut):
         if self.steady_gate and binding is not None and binding.gate is None and self.forwards[0][0].training:
             binding.gate = torch.zeros(binding.samples, dtype=torch.float32, device=binding.device)
         return call(**kwargs)
+
+    def resume(self, backbone: nn.Module) -> None:
+        remove_recorders(backbone)
 
     def undo(self, backbone: nn.Module) -> None:
         for module, forward in self.forwards:
