@@ -11,7 +11,7 @@ from m2a_kernels.attention.settings import Settings
 
 # This looks for a kernel that is broken, or that reads a window or a group of heads otherwise. Such errors are gross.
 _TOLERANCE = 3e-2
-# PyTorch chooses its kernel by the longest segment, the window and the groups. Each is (key heads, causal, window).
+# Each is (key heads, causal, window).
 _CALLS = ((2, True, 0), (4, False, 0), (4, True, 0), (2, True, 3), (2, False, 3))
 _BOUNDS, _LONGEST, _HEADS = (0, 131, 131, 132, 141), 131, 4
 _verdicts: dict[tuple[torch.device, torch.dtype, int], str | None] = {}

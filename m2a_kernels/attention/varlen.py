@@ -12,6 +12,9 @@ from m2a_kernels.attention.settings import Settings, check_segments
 from m2a_kernels.compat import constant_when_compiled, is_traced, version_of
 
 _LARGEST_HEAD = 256
+# FlashAttention reads a window past the longest segment as none. Given none, PyTorch may choose cuDNN, which builds a
+# graph for each number of tokens, and so for nearly every packed batch.
+_WIDEST_WINDOW = 2**30
 _last_checked: tuple["weakref.ref[Tensor]", int, int, int] | None = None
 
 
@@ -36,7 +39,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, settings: Settin
         options["enable_gqa"] = True
     elif q.shape[1] != k.shape[1]:
         k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
-    reach = settings.window - 1  # −1 is no limit
+    reach = min(settings.window or _WIDEST_WINDOW, _WIDEST_WINDOW) - 1
     # Given a length of 1, FlashAttention may take its way for decoding, in which no segment is empty.
     longest: Any = torch.sym_max(settings.longest, 2)
     bounds = cu_seqlens.contiguous()

@@ -50,14 +50,6 @@ def dtype(request):
         yield request.param[1]
 
 
-@pytest.fixture(params=[2, 5])
-def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_results_agree_with_float64(dtype, name):
     check(CASES[name], CASES[name].tensors(dtype))

@@ -39,6 +39,16 @@ def test_the_call_means_the_same_to_pytorch(stand_in, case):
     check(case, case.tensors(), through_varlen(case))
 
 
+@pytest.mark.parametrize("window", [None, 2**40])
+def test_flash_attention_always_gets_a_window_of_32_bits(stand_in, monkeypatch, window):
+    """Without one, PyTorch may choose cuDNN."""
+    windows = []
+    monkeypatch.setattr(torch.ops.torch_attn, "_varlen_attn", lambda *call: windows.append(call[9]) or flash(*call))
+    case = Case((130,), 2, 2, causal=False, window=window)
+    through_varlen(case)(*case.tensors()[:3])
+    assert [130 <= reach <= 2**30 for reach in windows[0]] == [True, True]
+
+
 def test_key_heads_are_repeated_for_a_release_without_groups(stand_in, monkeypatch):
     real = pytorch.varlen_attn
     monkeypatch.setattr(varlen, "_takes_groups", lambda: False)
