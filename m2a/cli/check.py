@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from m2a_kernels.checks.runner import Tally
 
 _DTYPES: tuple[str, ...] = ("bfloat16", "float16", "float32")
+_SPEED_UP = "Packed attention and the loss"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -110,6 +111,8 @@ def _check_cpu(names: list[str], quick: bool, tally: "Tally") -> None:
     checks, dtypes = (conformance.QUICK_CHECKS, ("float32",)) if quick else (conformance.CHECKS, _DTYPES)
     if tasks := runner.tasks_for(checks, names, "cpu", dtypes):
         tally.report("Conformance on the CPU", tasks, map(runner.attempt, tasks))
+        tasks = runner.speed_up_tasks("cpu", dtypes)
+        tally.report(_SPEED_UP, tasks, map(runner.attempt, tasks))
 
 
 def _check_gpu(names: list[str], gpu: str, quick: bool, tally: "Tally") -> None:
@@ -138,6 +141,8 @@ def _check_gpu(names: list[str], gpu: str, quick: bool, tally: "Tally") -> None:
     for title, checks, stage_dtypes, count in stages:
         tasks = runner.tasks_for(checks, names, gpu, stage_dtypes)
         tally.report(title, tasks, runner.in_processes(tasks, count))
+    tasks = runner.speed_up_tasks(gpu, half if quick else dtypes)
+    tally.report(_SPEED_UP, tasks, runner.in_processes(tasks, workers))
 
 
 def _compile_triton(quick: bool, tally: "Tally") -> None:

@@ -105,6 +105,17 @@ def _refuse(errors: dict[str, Error]) -> None:
         )
 
 
+def expect_close(
+    actual: dict[str, Tensor], expected: dict[str, Tensor], target: Target, tolerance: float | None = None
+) -> None:
+    """By default allow a few roundings, and in float32 the drift of a sum over tens of thousands of tokens."""
+    tolerance = tolerance or max(4 * torch.finfo(target.dtype).eps, 1e-4)
+    for name, exact in expected.items():
+        error = relative_error(actual[name].to(exact.device), exact.double())
+        if not error <= tolerance:
+            raise AssertionError(f"{name} has a relative error of {error:.3g}, and the limit is {tolerance:.3g}")
+
+
 def relative_error(actual: Tensor, exact: Tensor) -> float:
     """Return ‖actual − exact‖ / ‖exact‖. Where the exact result is all zeros, only all zeros is near it."""
     difference, size = (actual.double() - exact).norm().item(), exact.norm().item()

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from m2a_kernels.backends import cuda
 from m2a_kernels.checks import self_check
-from m2a_kernels.checks.accuracy import check_case, relative_error
+from m2a_kernels.checks.accuracy import check_case, expect_close
 from m2a_kernels.checks.cases import CASES, Case, Output
 from m2a_kernels.checks.problem import NotApplicable, Problem, Target, make_problem, project, solve
 from m2a_kernels.entry import forget_plans
@@ -46,7 +46,7 @@ def huge_activations(target: Target) -> None:
     kron = problem.projections[0].kron[0]
     kron.ids = _last_of(samples, kron.ids)
     actual = solve(problem, target)
-    _expect_close(actual | {name: actual[name][-1:] for name in ("0.y", "x")}, expected, target)
+    expect_close(actual | {name: actual[name][-1:] for name in ("0.y", "x")}, expected, target)
 
 
 def huge_table(target: Target) -> None:
@@ -60,13 +60,13 @@ def huge_table(target: Target) -> None:
     actual = solve(problem, target)
     if actual["0.kron0.d"][:unused].any():
         raise AssertionError("a row that no sample used has a gradient")
-    _expect_close(actual | {"0.kron0.d": actual["0.kron0.d"][unused:]}, expected, target)
+    expect_close(actual | {"0.kron0.d": actual["0.kron0.d"][unused:]}, expected, target)
 
 
 def many_samples(target: Target) -> None:
     for packed in (False, True):
         case = replace(_PACKED, lengths=(1,) * (GRID_LIMIT + GRID_LIMIT // 8), packed=packed)
-        _expect_close(solve(make_problem(case, target), target), _exact(case, target), target)
+        expect_close(solve(make_problem(case, target), target), _exact(case, target), target)
 
 
 def side_stream(target: Target) -> None:
@@ -84,7 +84,7 @@ def side_stream(target: Target) -> None:
         for tensor, value in zip(late, values, strict=True):
             tensor.copy_(value)
         actual = _both_passes(problem, target)
-    _expect_close(actual, expected, target)
+    expect_close(actual, expected, target)
 
 
 def other_device_is_current(target: Target) -> None:
@@ -118,7 +118,7 @@ def graph_capture(target: Target) -> None:
     for kron in problem.projections[0].kron:
         kron.ids.copy_(kron.ids.roll(1))
     graph.replay()
-    _expect_close(actual, _both_passes(problem, target), target)
+    expect_close(actual, _both_passes(problem, target), target)
 
 
 def graph_draws_new_masks(target: Target) -> None:
@@ -136,7 +136,7 @@ def compiles_whole(target: Target) -> None:
     problem = make_problem(_PACKED, target)
     torch.compiler.reset()
     compiled = torch.compile(project, fullgraph=True, dynamic=True, backend="aot_eager")
-    _expect_close(_both_passes(problem, target, compiled), _exact(_PACKED, target), target)
+    expect_close(_both_passes(problem, target, compiled), _exact(_PACKED, target), target)
 
 
 def tf32_follows_pytorch(target: Target) -> None:
@@ -146,7 +146,7 @@ def tf32_follows_pytorch(target: Target) -> None:
     try:
         for precision, tolerance in (("tf32", 1e-2), ("ieee", 1e-5)):
             torch.backends.cuda.matmul.fp32_precision = precision
-            _expect_close(solve(make_problem(_SQUARE, target), target), expected, target, tolerance)
+            expect_close(solve(make_problem(_SQUARE, target), target), expected, target, tolerance)
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
 
@@ -286,14 +286,3 @@ def _need_memory(target: Target, size: int) -> None:
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info(target.device)[0] < size:
         raise SkipTest(f"it needs {size / 2**30:.0f} GiB of free GPU memory")
-
-
-def _expect_close(
-    actual: dict[str, Tensor], expected: dict[str, Tensor], target: Target, tolerance: float | None = None
-) -> None:
-    """By default allow a few roundings, and in float32 the drift of a sum over tens of thousands of tokens."""
-    tolerance = tolerance or max(4 * torch.finfo(target.dtype).eps, 1e-4)
-    for name, exact in expected.items():
-        error = relative_error(actual[name].to(exact.device), exact.double())
-        if not error <= tolerance:
-            raise AssertionError(f"{name} has a relative error of {error:.3g}, and the limit is {tolerance:.3g}")

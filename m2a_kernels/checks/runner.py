@@ -15,6 +15,7 @@ import torch
 from m2a_kernels.backends import FAST
 from m2a_kernels.checks import conformance, gpu
 from m2a_kernels.checks.problem import NotApplicable, Target
+from m2a_kernels.checks.speed_up import SPEED_UP_CHECKS
 
 _MAX_WORKERS = 12
 _GPU_BYTES_PER_WORKER = 4 * 2**30
@@ -43,8 +44,13 @@ def tasks_for(checks: Iterable[str], backends: Sequence[str], device: str, dtype
     ]
 
 
+def speed_up_tasks(device: str, dtypes: Sequence[str]) -> list[Task]:
+    return [Task(check, "speed_up", device, dtype, "auto") for check in SPEED_UP_CHECKS for dtype in dtypes]
+
+
 def attempt(task: Task) -> Outcome:
     checks = conformance.CHECKS | conformance.WIDE_CHECKS | conformance.QUICK_CHECKS | gpu.GPU_CHECKS | gpu.HUGE_CHECKS
+    checks |= SPEED_UP_CHECKS
     try:
         checks[task.check](Target(task.backend, torch.device(task.device), getattr(torch, task.dtype), task.schedule))
     except SkipTest as reason:

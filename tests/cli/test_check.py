@@ -16,6 +16,7 @@ from m2a_kernels import backends
 from m2a_kernels.backends import cuda
 from m2a_kernels.checks import conformance, gpu, runner
 from m2a_kernels.checks.problem import NotApplicable
+from m2a_kernels.checks.speed_up import SPEED_UP_CHECKS
 
 WHOLE_SUITE = conformance.CHECKS
 POPEN = subprocess.Popen
@@ -36,6 +37,8 @@ def compiler_runs(monkeypatch, program):
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(conformance, "CHECKS", {name: conformance.CHECKS[name] for name in ("packed", "repeatable")})
+    for name in SPEED_UP_CHECKS:
+        monkeypatch.setitem(SPEED_UP_CHECKS, name, Mock())
     compiler_runs(monkeypatch, "import os; print('interpreting:', os.environ.get('TRITON_INTERPRET'))")
 
 
@@ -45,6 +48,7 @@ def test_without_a_gpu_it_checks_the_cpu_backend_and_compiles(no_gpu, capsys):
     assert re.search(rf"torch +{re.escape(torch.__version__.split('+')[0])}", output)
     assert re.search(r"cuda +not available: there is no GPU", output)
     assert len(re.findall(r"cpu \w+ (?:beside|inside) +2 passed", output)) == 6
+    assert len(re.findall(r"speed_up \w+ +2 passed", output)) == 3
     assert "interpreting: None" in output and "no GPU kernel has run" in output
     listed = r"sm_\d+ +kron_and_shrink \(forward\) +\d+ +\d+ +3\d{4}"
     assert re.search(listed if cuda.library_path() else "not built", output)
@@ -118,6 +122,7 @@ def pretend_gpu(monkeypatch):
         conformance.QUICK_CHECKS,
         gpu.GPU_CHECKS,
         gpu.HUGE_CHECKS,
+        SPEED_UP_CHECKS,
     ):
         for name in checks:
             monkeypatch.setitem(checks, name, lambda target, name=name: ran.append((name, target)))
@@ -157,10 +162,12 @@ def test_with_a_gpu_the_end_lists_a_skip_but_not_a_check_that_does_not_apply(pre
 
 def test_with_a_gpu_quick_runs_the_recipe_and_the_adam_step(pretend_gpu):
     assert main(["check", "--quick"]) == 0
-    assert {name for name, _ in pretend_gpu} == {*conformance.QUICK_CHECKS, *gpu.QUICK_GPU_CHECKS} > {"row_adam"}
+    expected = {*conformance.QUICK_CHECKS, *gpu.QUICK_GPU_CHECKS, *SPEED_UP_CHECKS}
+    assert {name for name, _ in pretend_gpu} == expected > {"row_adam"}
     targets = {(target.backend, target.schedule, target.dtype) for _, target in pretend_gpu}
     assert targets == {
-        (*pair, torch.bfloat16) for pair in (("cuda", "auto"), ("triton", "beside"), ("triton", "inside"))
+        (*pair, torch.bfloat16)
+        for pair in (("cuda", "auto"), ("triton", "beside"), ("triton", "inside"), ("speed_up", "auto"))
     }
 
 
