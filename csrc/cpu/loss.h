@@ -40,12 +40,16 @@ void fold_row(const FoldParams& p, int64_t token) {
   const int64_t width = p.width;
   float* pull = p.pull + token * width;
   const T* last = static_cast<const T*>(p.last) + token * width;
+  const Vec ceiling = Vec{} + top;
   Vec sums = {};
   for_others(words, target, [&](int64_t word, int64_t count) __attribute__((always_inline)) {
     __builtin_prefetch(row + words + word);
     if (word < width) __builtin_prefetch(pull + word), __builtin_prefetch(last + word);
     const Vec scaled = scale * load(row + word, count), squashed = kCapped ? tanh_of(scaled) : scaled;
-    const Vec e = first_lanes(exponential((kCapped ? cap * squashed : squashed) - top), count, 0.0f);
+    // A fused multiply-add would leave the top logit its rounding error, which past 2³⁰ is outside the exponential's
+    // range. The choice prevents one, and keeps NaN.
+    const Vec logit = kCapped ? cap * squashed : squashed;
+    const Vec e = first_lanes(exponential((ceiling < logit ? ceiling : logit) - ceiling), count, 0.0f);
     sums += e;
     store(row + word, kCapped ? e * (1.0f - squashed * squashed) : e, count);
   });

@@ -36,6 +36,8 @@ def head_loss(states: Tensor, head: Head, targets: Tensor) -> Tensor:
         states: [tokens, width]
         targets: int64 [tokens]. None is ignored.
     """
+    if (targets.dtype, targets.shape) != (torch.int64, states.shape[:1]):
+        raise ValueError(f"the labels are {targets.dtype} {list(targets.shape)}; expected int64 [{len(states)}]")
     words, with_grad = len(head.weight), torch.is_grad_enabled()
     wanted = [with_grad and each is not None and each.requires_grad for each in (states, head.weight, head.bias)]
     outside = (targets < 0) | (targets >= words)

@@ -99,6 +99,14 @@ def test_masked_words_huge_logits_and_a_sure_answer(way):
 
 
 @pytest.mark.parametrize("way", WAYS)
+def test_scaled_logits_that_have_diverged_give_their_huge_loss(way):
+    (x, w, b), targets = problem()
+    given = (1e12 * x, w, b), targets, (0.3,)
+    with folding(way):
+        assert_same(results(head_loss, *given), results(formula, *given, dtype=torch.float64), 1e-5)
+
+
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("scalars", [(), (0.25, 6.0)])
 def test_nan_shows_and_stays_with_its_token(way, scalars):
     tensors, targets = problem()
@@ -144,6 +152,13 @@ def test_a_label_outside_the_vocabulary_is_named(label):
     targets[7] = label
     with pytest.raises(IndexError, match=f"label {label} is out of bounds"):
         head_loss(x, Head(w), targets)
+
+
+def test_labels_that_the_kernel_would_misread_are_refused():
+    (x, w, _), targets = problem()
+    for wrong in (targets.int(), targets[:1], targets[:, None]):
+        with pytest.raises(ValueError, match=r"expected int64 \[13\]"):
+            head_loss(x, Head(w), wrong)
 
 
 def test_memory_does_not_grow_with_the_vocabulary(monkeypatch):
