@@ -21,7 +21,7 @@ def segments(samples: int, inputs: Tensor, position_ids: Tensor | None, cu_seq_l
         if cu_seq_lens.shape[0] > samples + 1:  # TRL rounds their number up with empty ones.
             spare, cu_seq_lens = cu_seq_lens[samples:], cu_seq_lens[: samples + 1]
             message = "cu_seq_lens_q marks more segments than attribute_ids has rows; expected a row for each segment"
-            _require((spare == spare[0]).all(), message)
+            require((spare == spare[0]).all(), message)
         elif cu_seq_lens.shape[0] <= samples:
             raise ValueError(
                 f"attribute_ids has {samples} rows, but cu_seq_lens_q marks {cu_seq_lens.shape[0] - 1} segments; "
@@ -67,7 +67,7 @@ def keep_segments_apart(kwargs: dict[str, Any], bounds: Tensor, inputs: Tensor, 
         for each in mask.values() if isinstance(mask, Mapping) else [mask]:
             _check_mask(each, segment)
     else:
-        _check_positions(kwargs, segment, can)
+        _check_positions(kwargs, segment, config, can)
 
 
 def _places(inputs: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def _tell_flash(kwargs: dict[str, Any], bounds: Tensor, inputs: Tensor, can: Sep
         message = f"{_LEAKS}, as FlashAttention would follow the mask instead; leave attention_mask out"
         if not isinstance(mask, Tensor) or mask.ndim != 2:
             raise ValueError(message)
-        _require(mask.all(), message)
+        require(mask.all(), message)
     if kwargs.get("past_key_values") is not None and kwargs.get("cu_seq_lens_k") is None:
         raise ValueError(f"{_LEAKS} through the cache; leave past_key_values out")
     # Any bound on the length will do, and the true one would have to be read from the device.
@@ -100,12 +100,12 @@ def _check_mask(mask: Any, segment: Tensor) -> None:
         raise ValueError(message)
     if isinstance(mask, Tensor) and mask.shape[-2:] == (segment.shape[1],) * 2:
         visible = mask > -1e3 if mask.is_floating_point() else mask.bool()
-        _require(~(visible.to(segment.device) & (segment[:, None, :, None] != segment[:, None, None])).any(), message)
+        require(~(visible.to(segment.device) & (segment[:, None, :, None] != segment[:, None, None])).any(), message)
 
 
-def _check_positions(kwargs: dict[str, Any], segment: Tensor, can: Separation) -> None:
+def _check_positions(kwargs: dict[str, Any], segment: Tensor, config: Any, can: Separation) -> None:
     """transformers looks for segments in a decoder's positions only if there is no mask and no cache."""
-    follows = can.by_positions and kwargs.get("is_causal") is not False
+    follows = can.follows_positions(config) and kwargs.get("is_causal") is not False
     if not follows or kwargs.get("attention_mask") is not None:
         remedy = "leave attention_mask out" if follows else "use FlashAttention" if can.by_keywords else "pad it"
         raise ValueError(
@@ -115,10 +115,11 @@ def _check_positions(kwargs: dict[str, Any], segment: Tensor, can: Separation) -
         raise ValueError(f"{_LEAKS}, as it does whenever it has a cache; leave use_cache and past_key_values out")
     if (positions := kwargs.get("position_ids")) is not None and kwargs.get("cu_seq_lens_q") is not None:
         runs_on = (segment.diff() != 0) & (positions.diff() == 1)
-        _require(~runs_on.any(), f"{_LEAKS}, as position_ids do not start again at each boundary in cu_seq_lens_q")
+        require(~runs_on.any(), f"{_LEAKS}, as position_ids do not start again at each boundary in cu_seq_lens_q")
 
 
-def _require(condition: Tensor, message: str) -> None:
+def require(condition: Tensor, message: str) -> None:
+    """Raise unless it holds, without waiting for a GPU."""
     if not condition.is_cpu or torch.compiler.is_compiling():
         assert_on_device(condition, message)
     elif not condition:

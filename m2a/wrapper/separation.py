@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from m2a.wrapper import structure
+from m2a.wrapper.compat import attention_of
 
 _CARRIES_STATE = re.compile(r"Mamba|Recurrent|Rwkv|LSTM|DeltaNet|Lightning|Fourier|Conv(?!1D)|[Nn]gram|Compressor")
 _MAKES_MASK = re.compile(r"create_\w*mask")
@@ -33,6 +34,10 @@ class Separation:
     by_keywords: bool
     first_position: int | None
     caches: bool
+
+    def follows_positions(self, config: Any) -> bool:
+        """Tell whether `by_positions` holds with the config as it is now. FlashAttention has a rule of its own."""
+        return self.by_positions and getattr(config, "is_causal", True) and "flash" not in attention_of(config)
 
 
 def separation_of(model: Any) -> Separation:

@@ -182,8 +182,82 @@ def test_attention_that_someone_has_replaced_is_kept(monkeypatch):
 
 def test_a_loss_from_outside_that_reads_padding_raises():
     logits = models()[0](**padded()).logits
-    with pytest.raises(RuntimeError, match="depends on outputs at padded places"):
+    with pytest.raises(ValueError, match="depends on outputs at padded places"):
         F.cross_entropy(logits.flatten(0, 1), tokens().flatten()).backward()
+
+
+def test_a_loss_from_outside_may_normalise_states_before_it_masks_them():
+    losses, mask = [], padded()["attention_mask"][..., None]
+    with spied() as attend:
+        for model in models("bert", "mlm"):
+            states = model.base_model(**padded()).last_hidden_state
+            losses.append((states / states.std(-1, keepdim=True) * mask).sum(1).sin().sum())
+    assert segments_seen(attend) == LENGTHS
+    assert_same(*losses, 1e-4)
+
+
+@pytest.mark.parametrize(("labelled", "training"), [(False, False), (True, False), (False, True)])
+def test_inference_alone_computes_padded_places(labelled, training):
+    fast, plain = (model.train(training) for model in copy.deepcopy(models("bert", "mlm")))
+    with spied() as attend, torch.no_grad():
+        actual, expected = (model(**with_labels(padded()) if labelled else padded()).logits for model in (fast, plain))
+    assert segments_seen(attend) == (LENGTHS if labelled or training else None)
+    assert torch.equal(actual, expected) != attend.called
+
+
+@pytest.mark.parametrize("path", ["bert.embeddings", "bert.encoder.layer.0.attention.self.value.base"])
+def test_a_hook_inside_the_layers_gets_the_rows_of_the_batch(path):
+    def steer(module, args, y):
+        return y + (torch.arange(y.shape[1]) == 0)[:, None]
+
+    fast, plain = copy.deepcopy(models("bert", "mlm"))
+    handles = [model.backbone.get_submodule(path).register_forward_hook(steer) for model in (fast, plain)]
+    assert_agree(fast, plain, padded(), None)
+    for handle in handles:
+        handle.remove()
+    assert_agree(fast, plain, padded(), LENGTHS)
+
+
+def test_a_mask_may_be_cast_on_its_way_to_the_layers_but_not_changed():
+    fast, plain = copy.deepcopy(models())
+
+    def passing(change):
+        def hook(module, args, kwargs):
+            return args, kwargs | {"attention_mask": change(kwargs["attention_mask"])}
+
+        return fast.backbone.register_forward_pre_hook(hook, with_kwargs=True)
+
+    with passing(torch.Tensor.bool):
+        assert_agree(fast, plain, padded(), LENGTHS)
+    for change in (lambda mask: mask * (torch.arange(7) != 3), lambda mask: mask[:, None, None], lambda mask: None):
+        with passing(change), pytest.raises(ValueError, match="another attention_mask"):
+            fast(**padded())
+
+
+def test_a_decoder_that_is_made_bidirectional_later_no_longer_follows_positions():
+    fast, plain = copy.deepcopy(models())
+    fast.config.is_causal = plain.config.is_causal = False
+    batch = {"input_ids": tokens(1, 15), "position_ids": POSITIONS}
+    assert_agree(fast, plain, batch | {"attribute_ids": IDS[:1]}, None)
+    with pytest.raises(ValueError, match="attend to each other"):
+        plain(**batch, attribute_ids=IDS)
+
+
+def test_flash_attention_reads_a_jump_in_positions_by_its_own_rule(monkeypatch):
+    fast, plain = copy.deepcopy(models())
+    use_flash_stand_in(fast.backbone), use_flash_stand_in(plain.backbone)
+    monkeypatch.setattr(part, "foreign_code", lambda stack: None)
+    batch = {"input_ids": tokens(), "attribute_ids": IDS}
+    assert_agree(fast, plain, batch | {"position_ids": torch.arange(7)[None]}, (7,) * 4)
+    assert_agree(fast, plain, batch | {"position_ids": torch.tensor([[0, 1, 2, 9, 10, 11, 12]])}, None)
+
+
+def test_vmap_takes_the_ordinary_path():
+    backbone, batch = tiny_model("llama", attn_implementation="eager"), padded()
+    fast, plain = pair(randomise(m2a.get_m2a_model(backbone, m2a.M2AConfig(rank=2), backend="reference")))
+    inputs = batch["input_ids"], batch["attention_mask"]
+    actual = torch.vmap(lambda row, mask: fast(row[None], mask[None]).logits[0])(*inputs)
+    assert_same(actual, plain(*inputs).logits)
 
 
 def test_an_overflow_is_not_taken_for_reading_padding():
@@ -230,7 +304,10 @@ def test_cross_attention_takes_the_ordinary_path():
 
 def test_the_experts_auxiliary_loss_agrees():
     backbone = tiny_model("mixtral", "clm", num_key_value_heads=2, num_local_experts=4, router_aux_loss_coef=1.0)
-    assert_agree(*pair(wrap(backbone)), with_labels(padded()) | {"output_router_logits": True}, LENGTHS)
+    both, real = pair(wrap(backbone)), padded()["attention_mask"].flatten().bool()
+    assert_agree(*both, with_labels(padded()) | {"output_router_logits": True}, LENGTHS)
+    outputs = (model.base_model(**padded(), output_router_logits=True, return_dict=False) for model in both)
+    assert_same(*(output[-1][1][real] for output in outputs))
 
 
 def test_a_sliding_window_agrees():
@@ -339,12 +416,14 @@ def test_autocast_agrees():
 def test_another_thread_is_not_packed_with_this_ones_call():
     (fast, plain), seen = copy.deepcopy(models()), []
 
-    def interrupt(*_):
-        handle.remove()
+    def interrupt(x):
+        del mlp.forward
         thread = threading.Thread(target=lambda: seen.append(fast(**ORDINARY["a hole"]).logits))
         thread.start(), thread.join()
+        return mlp(x)
 
-    handle = fast.model.layers[1].register_forward_pre_hook(interrupt)
+    mlp = fast.model.layers[0].mlp
+    mlp.forward = interrupt
     assert_agree(fast, plain, padded(), LENGTHS)
     assert torch.equal(seen[0], plain(**ORDINARY["a hole"]).logits)
 

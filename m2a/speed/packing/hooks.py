@@ -1,7 +1,7 @@
 """Take the padding out where a call enters the stack of layers, and put it back where it leaves.
 
 No hook is on a block, so blocks are compiled and checkpointed as ever: each just sees a batch of one row. Heads see
-the batch as it was given, with zeros at padded places.
+the batch as it was given, with placeholders at padded places.
 """
 
 import functools
@@ -15,16 +15,20 @@ from torch import Tensor, nn
 from m2a.speed.packing.attention import WhilePacked
 from m2a.speed.packing.layout import Layout
 from m2a.wrapper.compat import ConfigView
+from m2a.wrapper.packing import require
 from m2a.wrapper.recomputation import KEYWORD
 from m2a.wrapper.scope import Owner, scope, switch
 from m2a.wrapper.structure import arguments_of
-from m2a_kernels.compat import assert_on_device
 
 BOUNDARY_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 _READS_PADDING = (
     "the loss depends on outputs at padded places, which speed_up does not compute. Mask them out of the loss, "
     'pass labels= to the model, or use m2a.speed_up(model, without="packing")'
+)
+_OTHER_MASK = (
+    "the model's layers get another attention_mask than its call had, by which speed_up has taken the padding out. "
+    'Change the mask before the call, or use m2a.speed_up(model, without="packing")'
 )
 
 
@@ -64,6 +68,8 @@ def _pack(owner: Owner, names: Sequence[str], stack: nn.Module, args: tuple[Any,
     if (layout := _layout(owner)) is None:
         return None
     kwargs = dict(zip(names, args, strict=False)) | kwargs
+    if (mask := kwargs.get("attention_mask")) is not layout.mask:
+        _check_mask(mask, layout)
     if kwargs.get("position_ids") is None:
         kwargs["position_ids"] = layout.positions
     for name in _BY_TOKEN:
@@ -85,6 +91,15 @@ def _pack(owner: Owner, names: Sequence[str], stack: nn.Module, args: tuple[Any,
     return (), kwargs
 
 
+def _check_mask(mask: Any, layout: Layout) -> None:
+    """On its way to the stack, a mask may have been moved or cast, but also changed by a subclass or a hook."""
+    whole = torch.ones_like(layout.positions, dtype=torch.bool)
+    if mask is not None and (not isinstance(mask, Tensor) or mask.shape != whole.shape):
+        raise ValueError(_OTHER_MASK)
+    given, expected = (whole if each is None else each.to(whole) for each in (mask, layout.real))
+    require((given == expected).all(), _OTHER_MASK)
+
+
 def _restore(owner: Owner, module: nn.Module, args: Any, output: Any) -> Any:
     if (layout := _layout(owner)) is None:
         return None
@@ -99,21 +114,21 @@ def _packed(tensor: Tensor, layout: Layout) -> Tensor:
     return (flat if layout.places is None else flat.index_select(0, layout.places.to(flat.device)))[None]
 
 
-def _restored(value: Any, layout: Layout, done: dict[int, Tensor], by_token: bool = False) -> Any:
-    """Give the batch's shape to all that has the one row's. A router's logits, `by_token`, are flat in both."""
+def _restored(value: Any, layout: Layout, done: dict[int, Tensor], depth: int = 0) -> Any:
+    """Give the batch's shape to all that has the one row's. Nested deeper, a router's logits are flat in both."""
     if isinstance(value, dict):
         for name in list(value):
-            value[name] = _restored(value[name], layout, done, name == "router_logits")
+            value[name] = _restored(value[name], layout, done, depth + 1)
         return value
     if isinstance(value, (tuple, list)):
-        return type(value)(_restored(each, layout, done, by_token) for each in value)
+        return type(value)(_restored(each, layout, done, depth + 1) for each in value)
     if not isinstance(value, Tensor):
         return value
     tokens = layout.positions.numel() if layout.places is None else len(layout.places)
     if id(value) not in done:
         if value.ndim > 2 and value.shape[:2] == (1, tokens):
             done[id(value)] = _spread(value.squeeze(0), layout).unflatten(0, layout.positions.shape)
-        elif by_token and value.ndim == 2 and len(value) == tokens:
+        elif depth > 1 and value.ndim == 2 and len(value) == tokens:
             done[id(value)] = _spread(value, layout)
     return done.get(id(value), value)
 
@@ -121,9 +136,8 @@ def _restored(value: Any, layout: Layout, done: dict[int, Tensor], by_token: boo
 def _spread(tokens: Tensor, layout: Layout) -> Tensor:
     if layout.places is None or layout.real is None:
         return tokens
-    spread = tokens.new_zeros(layout.real.numel(), *tokens.shape[1:])
-    if layout.filler is not None:
-        spread += layout.filler[: tokens.shape[-1]].to(spread)
+    filler = torch.linspace(-layout.filler, layout.filler, tokens.shape[-1], device=tokens.device)
+    spread = tokens.new_empty(layout.real.numel(), *tokens.shape[1:]).copy_(filler)
     spread.index_copy_(0, layout.places.to(tokens.device), tokens)
     if spread.requires_grad:
         spread.register_hook(functools.partial(_refuse_gradient_of_padding, layout.real))
@@ -132,10 +146,6 @@ def _spread(tokens: Tensor, layout: Layout) -> Tensor:
 
 def _refuse_gradient_of_padding(real: Tensor, gradient: Tensor | None) -> None:
     """A loss that is computed outside the model shows only here which places it reads. A NaN may be 0 times ∞."""
-    if gradient is None:
-        return
-    read = ((gradient.flatten(1).abs().amax(1) > 0) & ~real.flatten().to(gradient.device)).any()
-    if not read.is_cpu:
-        assert_on_device(~read, _READS_PADDING)
-    elif read:
-        raise RuntimeError(_READS_PADDING)
+    if gradient is not None:
+        read = gradient.flatten(1).abs().amax(1) > 0
+        require(~(read & ~real.flatten().to(read.device)).any(), _READS_PADDING)

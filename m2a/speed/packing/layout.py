@@ -41,17 +41,19 @@ class Layout(NamedTuple):
     Args:
         positions: [rows, length], those that the model would give the batch's places
         rows: int32 [rows + 1], the boundaries of the batch's rows in the one
+        mask: the call's attention_mask
         real: [rows, length], or None without padding
         places: [tokens], where each token is in the flattened batch, or None without padding
-        filler: [width or more], what padded places get in place of zeros
+        filler: a padded place's values rise from minus this to this. Zeros would give NaN to whoever normalises them.
     """
 
     positions: Tensor
     rows: Tensor
     segments: Segments
+    mask: Tensor | None = None
     real: Tensor | None = None
     places: Tensor | None = None
-    filler: Tensor | None = None
+    filler: float = 1.0
 
 
 def lay_out(
@@ -82,7 +84,7 @@ def lay_out(
         starts = starts_of(positions)
         apart = F.pad(segment_of(bounds, inputs).flatten().diff() != 0, (1, 0), value=True)
         faults["its positions do not start again just where its samples do"] = (starts.flatten() != apart).any()
-    elif given is not None and mask is None and traits.can.by_positions:
+    elif given is not None and mask is None and traits.can.follows_positions(config):
         starts = starts_of(positions)
     elif given is not None:  # Whether that would part a row depends on the attention that the user chose.
         faults["its positions start again within a row"] = (starts_of(positions) & real & ~starts).any()
@@ -94,8 +96,8 @@ def lay_out(
         return list(faults)[found.index(1)]
     ends = F.pad(real.sum(1).cumsum(0), (1, 0)).int()
     if tokens < rows * length:
-        return Layout(positions, ends, _segments(ends, most), real, _where(real, tokens))
-    return Layout(positions, ends, _segments(_where(starts, count + 1).int(), most))
+        return Layout(positions, ends, _segments(ends, most), mask, real, _where(real, tokens))
+    return Layout(positions, ends, _segments(_where(starts, count + 1).int(), most), mask)
 
 
 def _segments(bounds: Tensor, longest: int) -> Segments:

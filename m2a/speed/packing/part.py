@@ -1,18 +1,16 @@
 """Decide whether a model's batches can be packed, and then whether each call's can."""
 
-import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from m2a.rows.compat import is_sharded
 from m2a.speed.outcome import Outcome
+from m2a.speed.packing.foreign import foreign_code
 from m2a.speed.packing.hooks import BOUNDARY_KEYWORDS, Hooks
 from m2a.speed.packing.layout import Layout, Traits, lay_out
 from m2a.speed.packing.probe import Probe, brief
@@ -25,6 +23,7 @@ from m2a.wrapper.scope import Frame, Owner
 from m2a.wrapper.separation import separation_of
 from m2a.wrapper.shortcuts import Shortcut, attach
 from m2a_kernels.attention import refusal
+from m2a_kernels.compat import is_transformed
 
 logger = logging.getLogger("m2a")
 
@@ -93,11 +92,11 @@ class _Packing(Shortcut):
         elif not self.traits.left:
             text += ", unless the padding is on the left"
         # Trainer may yet move the model, or turn autocast on.
-        reason = _foreign_code(self.stack) or self._no_kernel(backbone, execution_device(self.stack), True)
+        reason = foreign_code(self.stack) or self._no_kernel(backbone, execution_device(self.stack), True)
         return text if reason is None else f"{text}; but not as the model is now: {reason}"
 
     def separates(self, backbone: nn.Module, frame: Frame, kwargs: Mapping[str, Any], bounds: Tensor | None) -> bool:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():
             return False
         layout = self._layout(backbone, kwargs, bounds)
         if isinstance(layout, Layout):
@@ -112,8 +111,11 @@ class _Packing(Shortcut):
 
     def _layout(self, backbone: Any, kwargs: Mapping[str, Any], bounds: Tensor | None) -> Layout | str:
         config = self.stack.config
-        if (reason := self._unsuited_keyword(kwargs, config) or _foreign_code(self.stack)) is not None:
+        if (reason := self._unsuited_keyword(kwargs, config) or foreign_code(self.stack)) is not None:
             return reason
+        unchecked = not (self.stack.training or torch.is_grad_enabled()) and kwargs.get("labels") is None
+        if unchecked and kwargs.get("attention_mask") is not None:
+            return "it is for inference, where neither labels nor gradients show whether padded places are read"
         name = "input_ids" if kwargs.get("input_ids") is not None else "inputs_embeds"
         inputs = kwargs.get(name)
         if not isinstance(inputs, Tensor) or inputs.ndim != (2 if name == "input_ids" else 3) or not inputs.numel():
@@ -168,17 +170,6 @@ def _stack_of(modules: structure.Modules) -> Any:
     if execution_device(modules[stacks[0]]).type == "meta":
         raise Unsuited("it has no weights yet, and so cannot be tried out")
     return modules[stacks[0]]
-
-
-def _foreign_code(stack: Any) -> str | None:
-    """Find what others have put in that needs the batch's rows. Sequence parallelism replaces attention."""
-    function = ALL_ATTENTION_FUNCTIONS.get(attention_of(stack.config))
-    stock = function is None or getattr(function, "__module__", "").startswith("transformers.")
-    if not stock or not inspect.isbuiltin(F.scaled_dot_product_attention):
-        return "its attention function is not one of transformers' own"
-    if hasattr(stack.get_input_embeddings(), "neftune_noise_alpha"):
-        return "NEFTune scales its noise by the length of a row"
-    return None
 
 
 def _body_of(stack: nn.Module, uses: list[Use]) -> nn.Module:

@@ -77,7 +77,7 @@ class Probe:
         # shows what the noise of 16 bits would hide.
         other = batch | {"input_ids": batch["input_ids"].clone()}
         other["input_ids"][1] += 1
-        refilled = layout._replace(filler=torch.arange(1 << 16, device=self.device).sin())
+        refilled = layout._replace(filler=-3.0)
         try:
             expected, actual, moved = (
                 _tensors(self.run(*call)) for call in ([batch], [batch, layout], [other, refilled])
