@@ -115,7 +115,9 @@ def make_trainer(
     if not settings.backbone_dropout:
         switch_off_dropout(run.model.backbone)
     if machine.speed_up:
-        speed_up(run.model)
+        report = speed_up(run.model)
+        if machine.progress and is_writer():
+            print(report, file=sys.stderr)
     trainer = M2ATrainer(
         run.model,
         args,

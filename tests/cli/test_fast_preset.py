@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+from support.packed_calls import spied
 from support.tiny_runs import m2a, train_arguments, weights
 from support.wrapped_models import assert_same
 
@@ -15,7 +16,12 @@ def train(backbone, data, tmp_path, monkeypatch):
     @functools.cache
     def run(flags):
         folder, reports = tmp_path / str(run.cache_info().misses), []
-        monkeypatch.setattr("m2a.runs.fit.speed_up", lambda model: reports.append(speed_up(model, without="blocks")))
+
+        def recorded(model):
+            reports.append(speed_up(model, without="blocks"))
+            return reports[-1]
+
+        monkeypatch.setattr("m2a.runs.fit.speed_up", recorded)
         usual = ["--no-progress", "--epochs", 1, "--evals-per-epoch", 1, "--lr", 1e-3]
         assert m2a(*train_arguments(data / "small.csv", backbone, folder, *usual, *flags.split())) == 0
         return folder, reports
@@ -23,9 +29,10 @@ def train(backbone, data, tmp_path, monkeypatch):
     return run
 
 
-def test_the_preset_speeds_up_and_trains_the_same_narrow_factors(train):
-    (quick, (report,)), (ordinary, none) = train("--preset fast"), train("--preset fast --no-speed-up")
-    assert report["packing"].applied and not none
+def test_the_preset_speeds_up_and_trains_the_same_narrow_factors(train, capsys):
+    with spied() as attend:
+        (quick, (report,)), (ordinary, none) = train("--preset fast --progress"), train("--preset fast --no-speed-up")
+    assert attend.called and not none and str(report) in capsys.readouterr().err
     assert load(quick).m2a_config.kron_side == 4
     assert_same(weights(quick), weights(ordinary), 1e-3)
 
