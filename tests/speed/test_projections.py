@@ -95,7 +95,8 @@ def test_a_copy_uses_its_own_layers_and_undoing_splits_the_calls(calls):
 
 def test_it_says_when_there_is_nothing_to_share():
     assert "no adapted layer" in only(wrapped("gpt2", "clm"), "projections")["projections"].detail
-    assert "share a call already" in only(wrapped("llama", "clm"), "projections")["projections"].detail
+    in_attention = wrapped("llama", "clm", coarse_targets=["q_proj", "v_proj"])
+    assert "share a call already" in only(in_attention, "projections")["projections"].detail
     model = wrapped("llama", "clm", coarse_targets="all-linear")
     for block in model.backbone.model.layers:
         block.mlp.up_proj.register_forward_pre_hook(lambda module, args: None)
