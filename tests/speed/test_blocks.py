@@ -205,8 +205,8 @@ def test_packed_batches_of_all_kinds_share_one_compilation(monkeypatch, caplog, 
 
     use_compiler(monkeypatch, compiler)
     fast, plain = pair(family, task, ("projections", "packing", "blocks"), **EVERYWHERE)
-    # Some row with an unknown id has three tokens. With two, the query's fallback has a gradient of rounding alone.
-    batches = [padded(lengths) for lengths in ([2, 2, 3], [9, 1, 4, 9, 2], [5, 5], [2, 30, 17, 8])]
+    # Each adapter meets a row of three tokens or more. From shorter ones, a query's gradient is rounding alone.
+    batches = [padded(lengths) for lengths in ([4, 3, 3, 3], [9, 1, 4, 9, 2], [5, 5], [2, 30, 17, 8])]
     batches += [in_one_row([4, 2, 6]), in_one_row([3, 3])] if task == "clm" else []
     for number, given in enumerate(batches):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
