@@ -101,7 +101,8 @@ def lay_out(
 
 
 def _segments(bounds: Tensor, longest: int) -> Segments:
-    return Segments(bounds, bounds.new_empty(max(2, longest), 0))  # A size of 1 would be compiled apart.
+    """A block would be compiled again for a size of 1, and for bounds that are the very tensor of the rows'."""
+    return Segments(bounds.clone(), bounds.new_empty(max(2, longest), 0))
 
 
 def _where(chosen: Tensor, size: int) -> Tensor:
