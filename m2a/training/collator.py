@@ -32,6 +32,20 @@ def _pad_lists(rows: Sequence[Any]) -> Tensor:
     return torch.tensor([[own + [-1] * (slots - len(own)) for own in row] for row in lists])
 
 
+def ids_of(model: "M2AModel", rows: Sequence[Row]) -> Tensor:
+    """Return `attribute_ids`, from the column of that name or else from a column for each attribute."""
+    if "attribute_ids" in rows[0]:
+        given = [row["attribute_ids"] for row in rows]
+        return _pad_lists(given) if model.m2a_config.multi_valued else torch.as_tensor(np.array(given))
+    attributes = list(model.m2a_config.attributes)
+    if missing := [name for name in attributes if name not in rows[0]]:
+        raise ValueError(
+            f"the rows have no column {missing[0]!r} and no 'attribute_ids'; they have {list(rows[0])} "
+            "(the stock Trainer drops columns unless remove_unused_columns=False)"
+        )
+    return model.encode_ids(**{name: [row[name] for row in rows] for name in attributes})
+
+
 class M2ACollator:
     """Pads rows on the right, and adds `attribute_ids`.
 
@@ -56,16 +70,7 @@ class M2ACollator:
             model.config.pad_token_id = self._padding
 
     def _ids(self, rows: Sequence[Row]) -> Tensor:
-        if "attribute_ids" in rows[0]:
-            given = [row["attribute_ids"] for row in rows]
-            return _pad_lists(given) if self._model.m2a_config.multi_valued else torch.as_tensor(np.array(given))
-        attributes = list(self._model.m2a_config.attributes)
-        if missing := [name for name in attributes if name not in rows[0]]:
-            raise ValueError(
-                f"the rows have no column {missing[0]!r} and no 'attribute_ids'; they have {list(rows[0])} "
-                "(the stock Trainer drops columns unless remove_unused_columns=False)"
-            )
-        return self._model.encode_ids(**{name: [row[name] for row in rows] for name in attributes})
+        return ids_of(self._model, rows)
 
     def _labels(self, values: list[Any]) -> Tensor:
         if self._task == "lm":
