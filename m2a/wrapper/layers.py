@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from m2a.wrapper.compat import caller_module, children_of, parameters_of, with_side_effects
 from m2a.wrapper.config import M2AConfig, active_attributes
+from m2a.wrapper.misuse import refuse_bypass
 from m2a.wrapper.row_layout import shapes_in_row
 from m2a.wrapper.scope import Binding, Frame, Owner, frame_of, scope
 from m2a.wrapper.targets import Target
@@ -110,11 +111,8 @@ class AdaptedLayer(nn.Module):
         except AttributeError:
             if name == "base" or name.startswith("_"):
                 raise
-        if name == "weight" and not torch.compiler.is_compiling() and caller_module().startswith("liger_kernel."):
-            raise RuntimeError(
-                f"Liger Kernel uses the weight of {self.name} without calling that layer, which would leave its "
-                "adapter out. Apply Liger without this kernel (for a head, fused_linear_cross_entropy=False)"
-            )
+        if name == "weight" and not torch.compiler.is_compiling():
+            refuse_bypass(caller_module(), self.name)
         return getattr(self.base, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

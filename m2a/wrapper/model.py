@@ -12,10 +12,11 @@ from transformers.loss.loss_utils import ForSequenceClassificationLoss
 
 from m2a.rows.compat import in_backward_pass
 from m2a.wrapper import caches, from_peft, heads, recomputation, serving, shortcuts
-from m2a.wrapper.compat import execution_device, uncompiled
+from m2a.wrapper.compat import caller_module, execution_device, uncompiled
 from m2a.wrapper.config import M2AConfig, check_chance
 from m2a.wrapper.ids import as_keys
 from m2a.wrapper.inputs import Inputs, signature_of
+from m2a.wrapper.misuse import refuse_bare_reference
 from m2a.wrapper.packing import complete, keep_segments_apart, segments
 from m2a.wrapper.persistence import Persistence
 from m2a.wrapper.scope import Binding, Frame, innermost_block, is_disabled, opened, scope, within
@@ -191,6 +192,8 @@ class M2AModel(Persistence):
     @property
     def dtype(self) -> torch.dtype:
         """The one in which the backbone computes, although a head's parameters are float32."""
+        if not torch.compiler.is_compiling():
+            refuse_bare_reference(caller_module(), self)
         return heads.compute_dtype(self.backbone)
 
     @property
