@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from m2a import trl as trl
 from m2a_kernels.lazy import exports
 
 if TYPE_CHECKING:

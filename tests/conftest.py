@@ -10,5 +10,8 @@ if not torch.cuda.is_available():
 # Compiling takes seconds for each model, so a test of it names a compiler itself.
 os.environ.setdefault("M2A_BLOCK_COMPILER", "none")
 
+# TRL reports each trainer that is made.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -139,10 +139,14 @@ def _ties(backbone: Any) -> list[tuple[Slot, Slot]]:
     return pairs
 
 
-def plain_copy(model: nn.Module) -> Any:
-    """Return a deep copy that is not compiled, wrapped for checkpointing or sharded. Every rank must call this."""
-    modules = [module for module in model.modules() if compat.inside(module) is module]
-    memo: dict[int, Any] = {id(module): object.__new__(compat.plain_class(module)) for module in modules}
+def plain_copy(model: nn.Module, *, shared: Iterable[Tensor | nn.Module] = ()) -> Any:
+    """Return a deep copy that is not compiled, wrapped for checkpointing or sharded. Every rank must call this.
+
+    The tensors and childless modules in `shared` are not copied.
+    """
+    memo: dict[int, Any] = {id(each): each for each in shared}
+    modules = [module for module in model.modules() if compat.inside(module) is module and id(module) not in memo]
+    memo |= {id(module): object.__new__(compat.plain_class(module)) for module in modules}
     memo |= {id(module): memo[id(compat.inside(module))] for module in model.modules()}
     for parameter in model.parameters():
         if isinstance(parameter, DTensor):

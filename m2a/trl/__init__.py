@@ -1,0 +1,14 @@
+"""TRL's trainers, for data with id columns. TRL is imported when one of them is first used."""
+
+from typing import TYPE_CHECKING
+
+from m2a_kernels.lazy import exports
+
+if TYPE_CHECKING:
+    from m2a.trl.dpo import DPOTrainer
+    from m2a.trl.reward import RewardTrainer
+    from m2a.trl.sft import SFTTrainer
+
+__all__ = ["DPOTrainer", "RewardTrainer", "SFTTrainer"]
+
+__getattr__, __dir__ = exports(__name__, {"DPOTrainer": "dpo", "RewardTrainer": "reward", "SFTTrainer": "sft"})
