@@ -55,7 +55,7 @@ def _plain(row: Row, columns: list[str]) -> dict[str, Any]:
     return {name: row[name].tolist() if hasattr(row[name], "tolist") else row[name] for name in columns}
 
 
-@dataclass
+@dataclass(frozen=True)
 class WithIds:
     """Adds `attribute_ids` to a collator's batches, unless they have them.
 

@@ -33,13 +33,14 @@ class DPOTrainer(ComparesPairs, trl.DPOTrainer):
         self._owns_reference = ref_model is None
         self._reference_hash: str | None = None
         if ref_model is None:
-            # TRL's syncing writes to every one of the reference's weights.
-            ref_model = _frozen_copy(model, shares=not getattr(args, "sync_ref_model", False))
+            ref_model = _frozen_copy(model)
         elif isinstance(ref_model, M2AModel) and ref_model is not model:
             _check_same_ids(ref_model, model)
             unprepare(ref_model)
         self._reference = ref_model.eval()
         super().__init__(model, ref_model, args, *others, **kwargs)
+        if self._owns_reference and self.pop_callback(trl.SyncRefModelCallback):
+            self.add_callback(_Sync(self.ref_model, self.accelerator))
 
     def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
         with as_in_training(self._reference):
@@ -96,12 +97,22 @@ class DPOTrainer(ComparesPairs, trl.DPOTrainer):
             )
 
 
-def _frozen_copy(model: M2AModel, *, shares: bool) -> M2AModel:
+class _Sync(trl.SyncRefModelCallback):
+    """TRL's own would spoil the weights that the reference shares with the model."""
+
+    @staticmethod
+    def sync_target_model(model: nn.Module, target_model: nn.Module, alpha: float) -> None:
+        for target, source in zip(target_model.parameters(), model.parameters(), strict=True):
+            if target is not source:
+                target.data.lerp_(source.data, alpha)
+
+
+def _frozen_copy(model: M2AModel) -> M2AModel:
     """Copy all that a checkpoint would hold. A quantised layer keeps state beside its weight, so it is shared whole."""
     own = set(map(id, model.state_dict(keep_vars=True).values()))
     shared: list[Any] = [parameter for parameter in model.parameters() if id(parameter) not in own]
     shared += [module for module in model.modules() if any(map(is_quantised, module.parameters(recurse=False)))]
-    reference = plain_copy(model, shared=shared if shares else ())
+    reference = plain_copy(model, shared=shared)
     unprepare(reference)
     vars(reference).pop("forward", None)  # An earlier trainer's would call the original.
     return reference.requires_grad_(False)

@@ -24,7 +24,7 @@ class SFTTrainer(KeepsIds, trl.SFTTrainer):
             return super()._prepare_dataset(dataset, processing_class, args, packing, *others, **kwargs)
         if args.packing_strategy == "wrapped":
             raise ValueError(
-                'packing_strategy is "wrapped", which lets one id\'s text attend to another\'s; '
+                "packing_strategy is \"wrapped\", which lets one id's text attend to another's; "
                 'use "bfd", or "bfd_split" to keep every token'
             )
         if args.max_length is None:

@@ -131,7 +131,6 @@ def test_a_resumed_run_has_the_reference_of_the_first(given, settings, tmp_path)
     model, checkpoint = named(hide_rate=0.3), tmp_path / "checkpoint-1"
     first = dpo(model, tmp_path, **SAVING, **settings)
     first.train()
-    assert torch.equal(model.lm_head.weight, named().lm_head.weight)
     resumed = named(hide_rate=0.3, attributes=NAMES | {"user": NAMES["user"][:: -1 if given == "reordered" else 1]})
     if given == "checkpoint":
         resumed.load_weights(checkpoint)
@@ -140,6 +139,23 @@ def test_a_resumed_run_has_the_reference_of_the_first(given, settings, tmp_path)
     assert losses(second) == pytest.approx(losses(first), rel=1e-4) and losses(first)[1] != LN2
     assert second.evaluate()["eval_loss"] == pytest.approx(first.evaluate()["eval_loss"], rel=1e-4)
     assert second.precompute_ref_logps == (given == "start" and first.precompute_ref_logps)
+
+
+def test_syncing_moves_the_reference_and_leaves_the_backbone(tmp_path):
+    model, start = named(), snapshot(named())
+    trainer = dpo(model, tmp_path, sync_ref_model=True, ref_model_sync_steps=2, ref_model_mixup_alpha=0.25)
+    trainer.train()
+    moved = {name: 0.75 * start[name] + 0.25 * tensor for name, tensor in snapshot(model).items()}
+    assert_same(snapshot(trainer.ref_model), moved, 1e-6)
+    assert torch.equal(model.lm_head.weight, named().lm_head.weight)
+
+
+def test_the_best_checkpoint_comes_back_beside_the_same_reference(tmp_path):
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
+    trainer = dpo(named(), tmp_path, save_total_limit=1, **SAVING, **best)
+    trainer.train()
+    seen = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    assert trainer.evaluate()["eval_loss"] == seen[0] > seen[-1]
 
 
 def test_a_given_reference_is_used_and_must_be_given_again(tmp_path):

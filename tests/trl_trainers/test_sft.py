@@ -107,7 +107,7 @@ def test_a_packed_run_resumes_and_its_save_loads(tmp_path):
 
 def test_a_chosen_optimiser_and_a_collators_own_ids_are_kept(tmp_path):
     pad = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(pad_token_id=0)
-    given = {"data_collator": lambda rows: pad(rows) | {"attribute_ids": torch.tensor([[4, -1]] * len(rows))}}
+    given = {"data_collator": lambda rows: pad(rows) | {"attribute_ids": torch.tensor([[4, 0]] * len(rows))}}
     model = named()
     before = model.tables.fine[0].weight.clone()
     trainer = trainer_of(model, tmp_path, answers({}), given, optim="sgd")
