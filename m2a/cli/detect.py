@@ -9,7 +9,7 @@ from typing import Any
 
 from m2a.cli import flags, options
 from m2a.runs.folder import as_json
-from m2a.runs.settings import DEFAULT_MODEL, Columns, Machine, Settings
+from m2a.runs.settings import DEFAULT_MODEL, LABEL_TASKS, Columns, Machine, Settings
 
 MAX_LENGTH = 64
 _SETTINGS = ("model", "max_length", "task", "seed", "split_by")
@@ -26,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--column", action="append", default=[], help="test only this column; may be repeated")
     parser.add_argument("--json", action="store_true", help="print one JSON object, keyed by column")
     options.add_encoding(parser)
-    flags.add_with_defaults(parser, Settings(max_length=MAX_LENGTH), _SETTINGS, _REWORDED)
+    flags.add_with_defaults(
+        parser, Settings(max_length=MAX_LENGTH), _SETTINGS, reworded=_REWORDED, narrowed={"task": LABEL_TASKS}
+    )
     flags.add_with_defaults(parser, Machine(), ("precision", "progress"))
 
 

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from m2a.data.corpora import read_rows
+    from m2a.runs.metrics import VIEW_NAMES
 
     trained, hidden = options.load_for_prediction(args)
     needed = [name for name in trained.columns.all if name not in hidden] + ([args.by] if args.by else [])
@@ -29,9 +30,18 @@ def run(args: argparse.Namespace) -> int:
         print(as_json(result))
         return 0
     groups = {f"{args.by} = {name}": scores for name, scores in result.get("by", {}).items()}
-    print(options.score_table({"all": result} | groups))
+    lines = {}
+    for title, scores in ({"all": result} | groups).items():
+        if scores.get("ids_hidden") is None:
+            lines[title] = scores
+            continue
+        if set(trained.columns.attributes) - set(hidden):
+            lines[f"{title}, {VIEW_NAMES['personal']}"] = scores
+        lines[f"{title}, {VIEW_NAMES['general']}"] = scores["ids_hidden"]
+    print(options.score_table(lines))
     if result["unlabelled_rows"]:
-        print(f"{result['unlabelled_rows']} rows have no label, and are not scored.")
+        lacking = "label" if trained.columns.label else "answer" if trained.columns.chat else "text"
+        print(f"{result['unlabelled_rows']} rows have no {lacking}, and are not scored.")
     for note in options.unknown_notes(result["unknown_ids"]):
         print(note)
     return 0

@@ -13,7 +13,7 @@ from m2a.runs.folder import claimed, is_writer, write_json
 if TYPE_CHECKING:
     from m2a.runs.run import Run
 
-# What a reader of the logits needs, and a LoRA's own files have no place for.
+# What a user of the LoRA needs, and a LoRA's own files have no place for.
 NOTES_FILE = "m2a_export.json"
 FORMAT_VERSION = 1
 
@@ -79,6 +79,14 @@ def _row(trained: "Run", chosen: dict[str, list[str]]) -> Any:
 
 
 def _notes(trained: "Run", chosen: dict[str, list[str]]) -> dict[str, Any]:
+    from m2a.runs.language import LanguageRun
+
+    if isinstance(trained, LanguageRun):
+        encoder = trained.encoder
+        prefix = encoder.start if trained.is_plain and not encoder.opening else []
+        usage = {"prefix": trained.tokenizer.decode(prefix), "chat": trained.columns.chat}
+        usage |= {"eos_token_id": trained.stop_tokens, "load_in_4bit": trained.settings.load_in_4bit}
+        return {"format_version": FORMAT_VERSION, "ids": chosen, **usage}
     labels = trained.labels
     meaning = {"labels": list(labels.names)} if labels.names else {"mean": labels.mean, "spread": labels.spread}
     inputs = {"max_length": trained.settings.max_length, "pad_token_id": trained.model.config.pad_token_id}

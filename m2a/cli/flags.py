@@ -45,6 +45,7 @@ def add_settings(
     *,
     presets: Mapping[str, Any] | None = None,
     reworded: Mapping[str, str] | None = None,
+    narrowed: Mapping[str, tuple[str, ...]] | None = None,
     show_defaults: bool = True,
 ) -> None:
     """Add a flag for each field of the dataclass `defaults`, or for `names`. A flag that is not given is None.
@@ -52,6 +53,7 @@ def add_settings(
     Args:
         presets: Other values, by name, for the help to show where they differ.
         reworded: Help in place of a field's own.
+        narrowed: Choices in place of a field's own.
     """
     groups: dict[str, Any] = {}
     others = {title: _declared(preset) for title, preset in (presets or {}).items()}
@@ -63,14 +65,13 @@ def add_settings(
         text = (reworded or {}).get(name, field.metadata["help"]) + (f" ({'; '.join(values)})" if values else "")
         if (title := field.metadata["group"]) not in groups:
             groups[title] = parser.add_argument_group(title)
-        groups[title].add_argument(f"--{name.replace('_', '-')}", help=text.replace("%", "%%"), **_form(field, default))
+        form = _form(field, default) | ({"choices": narrowed[name]} if narrowed and name in narrowed else {})
+        groups[title].add_argument(f"--{name.replace('_', '-')}", help=text.replace("%", "%%"), **form)
 
 
-def add_with_defaults(
-    parser: argparse.ArgumentParser, defaults: Any, names: Collection[str], reworded: Mapping[str, str] | None = None
-) -> None:
+def add_with_defaults(parser: argparse.ArgumentParser, defaults: Any, names: Collection[str], **options: Any) -> None:
     """Add the flags `names`, as `add_settings` does. One that is not given has its value in `defaults`."""
-    add_settings(parser, defaults, names, reworded=reworded)
+    add_settings(parser, defaults, names, **options)
     parser.set_defaults(**{name: getattr(defaults, name) for name in names})
 
 

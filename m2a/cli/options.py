@@ -1,14 +1,18 @@
 """Flags and output that several commands share."""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from m2a.cli import flags
+from m2a.runs.folder import is_model_file
 from m2a.runs.settings import Columns, Machine
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from m2a.runs.run import Run
 
 
@@ -41,6 +45,29 @@ def add_run(parser: argparse.ArgumentParser) -> None:
 def add_destination(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FOLDER", help="the run folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace a run that is already there")
+
+
+def add_table_out(parser: argparse.ArgumentParser) -> None:
+    formats = ".csv, .tsv, .json, .jsonl, .parquet or .xlsx"
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=f"the table to write: {formats}")
+
+
+def check_table_out(args: argparse.Namespace) -> None:
+    from m2a.data.files import table_format
+
+    table_format(args.out)
+    if args.out.resolve() == args.data.resolve():
+        raise ValueError(f"--out {args.out} is the input; name another file")
+    if args.out.is_dir():
+        raise ValueError(f"--out {args.out} is a folder; expected a file")
+    if is_model_file(args.out):
+        raise ValueError(f"--out {args.out} would replace a file of a run or a backbone; name another file")
+
+
+def refuse_columns(table: "pd.DataFrame", path: Path, added: Sequence[str]) -> None:
+    for name in added:
+        if name in table.columns:
+            raise ValueError(f"{path} already has a column {name!r}; rename or remove it")
 
 
 def add_view(parser: argparse.ArgumentParser) -> None:
@@ -103,11 +130,14 @@ def printable(text: str) -> str:
 
 def score_table(scores: dict[str, dict[str, Any]]) -> str:
     """Lay out results of `score`, one a line."""
-    names = [n for n in ("accuracy", "macro_f1", "log_loss", "rmse") if any(s[n] is not None for s in scores.values())]
+    from m2a.runs.metrics import ALL_SCORES
+
+    names = [name for name in ALL_SCORES if any(values.get(name) is not None for values in scores.values())]
+    sizes = {name: max(10, len(name) + 2) for name in (*names, "rows")}
     width = max(len(printable(title)) for title in scores)
-    lines = [" " * width + "".join(f"{name:>10}" for name in (*names, "rows"))]
+    lines = [" " * width + "".join(name.rjust(size) for name, size in sizes.items())]
     for title, values in scores.items():
-        figures = "".join(f"{'-':>10}" if values[name] is None else f"{values[name]:>10.4f}" for name in names)
+        figures = "".join((" -" if values[n] is None else f" {values[n]:.4f}").rjust(sizes[n]) for n in names)
         lines.append(f"{printable(title):<{width}}{figures}{values['rows']:>10}")
     return "\n".join(lines)
 

@@ -1,5 +1,6 @@
 """What the terminal says of a finished run: its scores beside the baselines, and what they mean."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,21 @@ def _comparisons(report: dict[str, Any]) -> Iterator[str]:
         yield f"The model beats {' and '.join(beaten)}."
 
 
+def _worth_of_ids(report: dict[str, Any]) -> Iterator[str]:
+    """Compare a language model with itself: before training, and with its ids hidden."""
+    if any(rival["lead"] <= 0 for rival in report["baselines"].values()):
+        yield "Training did not lower the perplexity."
+    if (hidden := report["dev"].get("general")) is None:
+        return
+    gain = f"The ids lower the perplexity by {-math.expm1(-max(0, hidden['lead'])):.1%}"
+    if hidden["lead"] <= 0:
+        yield "The ids do not lower the perplexity."
+    elif hidden["lead"] <= _STANDARD_ERRORS * hidden["lead_error"] or hidden["rows"] < 2:
+        yield f"{gain}, which may be chance: it is small for {hidden['rows']} dev rows."
+    else:
+        yield f"{gain}."
+
+
 def _cautions(report: dict[str, Any]) -> Iterator[str]:
     rows = report["rows"]["dev"]
     for name, count in report["dev_unknown_ids"].items():
@@ -41,7 +57,8 @@ def training_summary(report: dict[str, Any]) -> str:
     views = VIEW_NAMES if len(report["dev"]) > 1 else {"personal": "no ids"}
     scores = {f"model, {views[view]}": values for view, values in report["dev"].items()}
     scores |= {BASELINE_NAMES[name]: values for name, values in report["baselines"].items()}
-    lines = ["On the dev set:", options.score_table(scores), *_comparisons(report), *_cautions(report)]
+    compare = _worth_of_ids if "perplexity" in report["dev"]["personal"] else _comparisons
+    lines = ["On the dev set:", options.score_table(scores), *compare(report), *_cautions(report)]
     lines.append(
         f"Trained on {report['rows']['train']} rows in {report['seconds']:.0f} s, on the {report['backend']} backend "
         f"in {report['precision']}. Kept the checkpoint of epoch {kept_evaluation(report, 'personal')['epoch']:.3g}."

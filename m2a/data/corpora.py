@@ -7,7 +7,7 @@ import pandas as pd
 
 from m2a.data.files import read_lines
 from m2a.data.limits import MAX_CELL_CHARACTERS
-from m2a.data.tables import find_column, make_table, read_table
+from m2a.data.tables import MissingColumnError, find_column, make_table, read_table
 
 
 def read_fdu_mtl(folder: str | Path, part: str, *, encoding: str = "utf-8") -> pd.DataFrame:
@@ -68,3 +68,16 @@ def read_rows(
     for name in columns:
         find_column(table, name)
     return table
+
+
+def read_either(
+    path: str | Path, choices: Sequence[tuple[str, ...]], columns: Sequence[str], **options: str
+) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    """Return the rows, and the first of `choices` that they have beside `columns`. `options` are `read_rows`'s."""
+    errors = []
+    for choice in choices:
+        try:
+            return read_rows(path, (*columns, *choice), **options), choice
+        except MissingColumnError as error:
+            errors.append(error)
+    raise errors[0]

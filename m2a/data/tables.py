@@ -23,6 +23,12 @@ _HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
 _EXPECTED = {"parquet": "a Parquet file", "xlsx": "an .xlsx workbook"}
 
 
+class MissingColumnError(FileError):
+    def __init__(self, source: object, name: str, header: Sequence[str]) -> None:
+        names = ", ".join(repr(column[:60]) for column in header[:100])
+        super().__init__(f"{source} has no column {name!r}; its columns are {names}")
+
+
 def _find(header: Sequence[str], name: str, source: object) -> str:
     key = column_key(name)
     matches = [column for column in header if column_key(column) == key]
@@ -32,8 +38,7 @@ def _find(header: Sequence[str], name: str, source: object) -> str:
         return matches[0]
     if matches:
         raise FileError(f"{source} has {len(matches)} columns called {name!r}; rename all but one")
-    names = ", ".join(repr(column[:60]) for column in header[:100])
-    raise FileError(f"{source} has no column {name!r}; its columns are {names}")
+    raise MissingColumnError(source, name, header)
 
 
 def find_column(table: pd.DataFrame, name: str) -> str:
@@ -41,13 +46,18 @@ def find_column(table: pd.DataFrame, name: str) -> str:
     return _find(list(table.columns), name, table.attrs.get("source", "the table"))
 
 
-def cells(table: pd.DataFrame, name: str) -> list[str]:
-    """Return a column's cells without surrounding spaces, and with accents in their composed form."""
-    values = table[find_column(table, name)].tolist()
+def verbatim(table: pd.DataFrame, name: str) -> list[str]:
+    """Return a column's cells with all their spaces, which a language model must see."""
+    values: list[str] = table[find_column(table, name)].tolist()
     if table.attrs.get("delimited"):
         # Whatever converts a CSV file's line ends converts those in its cells, and must not change an id or a token.
         values = [cell.replace("\r\n", "\n").replace("\r", "\n") for cell in values]
-    return [unicodedata.normalize("NFC", cell).strip() for cell in values]
+    return values
+
+
+def cells(table: pd.DataFrame, name: str) -> list[str]:
+    """Return a column's cells without surrounding spaces, and with accents in their composed form."""
+    return [unicodedata.normalize("NFC", cell).strip() for cell in verbatim(table, name)]
 
 
 def place(table: pd.DataFrame, position: int) -> str:

@@ -25,7 +25,7 @@ def _shortened(tokenizer: Any, text: str, max_length: int) -> str:
     return text
 
 
-def _parts(sizes: Sequence[int]) -> Iterator[slice]:
+def in_parts(sizes: Sequence[int]) -> Iterator[slice]:
     """Split texts of these sizes into batches. A tokenizer holds over a hundred bytes for each token of a batch."""
     start = total = 0
     for end, size in enumerate(sizes, 1):
@@ -35,7 +35,7 @@ def _parts(sizes: Sequence[int]) -> Iterator[slice]:
             start, total = end, 0
 
 
-def _head_and_tail(positions: list[int], room: int) -> list[int]:
+def head_and_tail(positions: list[int], room: int) -> list[int]:
     if len(positions) <= room:
         return positions
     head = int(room * HEAD_SHARE)
@@ -47,7 +47,7 @@ def _kept_positions(segments: list[int | None], max_length: int) -> list[int]:
     special, first, second = ([i for i, segment in enumerate(segments) if segment == s] for s in (None, 0, 1))
     room = max_length - len(special)
     room_for_first = min(len(first), max(room - len(second), room // 2))
-    return sorted(special + _head_and_tail(first, room_for_first) + _head_and_tail(second, room - room_for_first))
+    return sorted(special + head_and_tail(first, room_for_first) + head_and_tail(second, room - room_for_first))
 
 
 def tokenize(
@@ -62,7 +62,7 @@ def tokenize(
         pairs = [f"{tokenizer.eos_token}{pair}" for pair in pairs]
     sides = [[_shortened(tokenizer, text, max_length) for text in side] for side in (texts, pairs) if side is not None]
     rows = []
-    for part in _parts([sum(map(len, both)) for both in zip(*sides, strict=True)]):
+    for part in in_parts([sum(map(len, both)) for both in zip(*sides, strict=True)]):
         batch = tokenizer(*(side[part] for side in sides), return_attention_mask=False, verbose=False)
         for index in range(len(batch["input_ids"])):
             row = {name: values[index] for name, values in batch.items()}

@@ -32,7 +32,7 @@ def adapt_run(run: Run, table: pd.DataFrame, machine: Machine, **changes: Any) -
     """
     if not run.columns.attributes:
         raise ValueError("this run was trained without --attribute, so it has no ids to add to")
-    targets = run.labels.encode(table, run.columns.label)
+    targets = run.targets(table)
     labelled, keep = is_labelled(targets), np.zeros(len(table), dtype=bool)
     warn_of_undeclared_lists(table, run.columns)
     new: dict[str, list[str]] = {}
@@ -42,9 +42,14 @@ def adapt_run(run: Run, table: pd.DataFrame, machine: Machine, **changes: Any) -
             keep |= labelled & [not fresh.isdisjoint(own) for own in names]
             warn_of_unsplit(run.model, attribute, new[attribute])
     if not new:
-        raise ValueError(f"no labelled row has an id that is new to this run, in {list(run.columns.attributes)}")
+        kind = "labelled" if run.columns.label else "usable"
+        raise ValueError(f"no {kind} row has an id that is new to this run, in {list(run.columns.attributes)}")
     if not keep.all():
-        logger.warning("%d rows have no new id or no label, and are not used", (~keep).sum())
+        logger.warning(
+            "%d rows have no new id or no %s, and are not used",
+            (~keep).sum(),
+            "label" if run.columns.label else "text to learn",
+        )
 
     run.check_finite()
     run.model.add_ids(**new)
@@ -66,6 +71,6 @@ def adapt_run(run: Run, table: pd.DataFrame, machine: Machine, **changes: Any) -
     return {
         "backend": ", ".join(sorted(set(backends))),
         "precision": run.precision,
-        "rows": {"train": len(rows), "unused": len(table) - len(rows)},
+        "rows": {"train": int(keep.sum()), "unused": int((~keep).sum())},
         "added_ids": {attribute: len(names) for attribute, names in new.items()},
     }

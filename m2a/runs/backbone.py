@@ -1,15 +1,24 @@
-"""Load a pretrained classifier and its tokenizer, in a precision that suits the machine."""
+"""Load a pretrained classifier or language model and its tokenizer, in a precision that suits the machine."""
 
+import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 
+from m2a.training.lm_head import is_causal
 from m2a.wrapper.saving import OTHER_BACKBONE
 from m2a_kernels.backends import refusal
 
@@ -80,16 +89,53 @@ def load_classifier(model: str, outputs: int, dtype: torch.dtype) -> Any:
         )
     except Exception as error:  # As for the tokenizer.
         raise _unavailable(model, error) from error
+    # The head and the pooler train, so they may start at random.
+    body = f"{classifier.base_model_prefix}."
+    _refuse_random(model, loading, lambda name: name.startswith(body) and ".pooler." not in name)
+    return classifier
+
+
+def four_bits(dtype: torch.dtype | None) -> Any:
+    """Return the `quantization_config` of `--load-in-4bit`. With no `dtype`, its layers compute in float32."""
+    if find_spec("bitsandbytes") is None:
+        raise ValueError("a backbone in 4 bits needs the package bitsandbytes; install it with pip")
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+
+
+def load_language_model(model: str, dtype: torch.dtype, *, in_4bit: bool = False) -> Any:
+    """Return the backbone with its own head, which predicts the next token."""
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # As for the tokenizer.
+        raise _unavailable(model, error) from error
+    # transformers would load BERT as a causal model too, and each token would then see the one that it predicts.
+    if config.is_encoder_decoder or not is_causal(config):
+        raise ValueError(
+            f"--task lm needs a model that predicts the next token, such as GPT-2 or Llama; {model!r} is a "
+            f"{config.model_type}, which has an encoder"
+        )
+    options: dict[str, Any] = {}
+    if in_4bit:  # Weights are quantised where they will stay.
+        device = int(os.environ.get("LOCAL_RANK", "0")) if torch.cuda.is_available() else "cpu"
+        options = {"quantization_config": four_bits(dtype), "device_map": {"": device}}
+    try:
+        backbone, loading = AutoModelForCausalLM.from_pretrained(
+            model, ignore_mismatched_sizes=True, use_safetensors=True, dtype=dtype, output_loading_info=True, **options
+        )
+    except Exception as error:
+        raise _unavailable(model, error) from error
+    _refuse_random(model, loading, lambda name: True)
+    return backbone
+
+
+def _refuse_random(model: str, loading: dict[str, Any], is_frozen: Callable[[str], bool]) -> None:
     faults = dict.fromkeys(loading["missing_keys"], "is not in its weights") | {
         name: f"is {list(stored)} in its weights and {list(expected)} by its config.json"
         for name, stored, expected in loading["mismatched_keys"]
     }
-    # The head and the pooler train, so they may start at random.
-    body = f"{classifier.base_model_prefix}."
-    if names := sorted(name for name in faults if name.startswith(body) and ".pooler." not in name):
+    if names := sorted(filter(is_frozen, faults)):
         more = f", and {len(names) - 1} more tensors did not load" if len(names) > 1 else ""
         raise ValueError(f"the backbone {model!r} would be partly random: {names[0]} {faults[names[0]]}{more}")
-    return classifier
 
 
 @contextmanager

@@ -31,6 +31,8 @@ class RunDescription:
     def write(self, folder: Path) -> None:
         """Write format 1 if it can hold the run, so that a program that reads this file sees no change."""
         parts, version = asdict(self) | {"settings": self.settings.flat()}, 1
+        if self.settings.task == "lm":
+            version = FORMAT_VERSION
         for part, later in (("columns", LATER_COLUMNS), ("settings", LATER_SETTINGS)):
             for name, value in later.items():
                 if parts[part][name] == value:
@@ -66,6 +68,8 @@ class RunDescription:
         for name in (*self.columns.all, *labels.names, self.settings.model):
             if not isinstance(name, str):
                 raise ValueError(f"it has {name!r} where a name belongs")
+        if (self.settings.task == "lm") == bool(self.columns.label):
+            raise ValueError(f"the task is {self.settings.task!r} and the label's column is {self.columns.label!r}")
         if len(set(labels.names)) < len(labels.names):
             raise ValueError("two classes have the same name")
         if not (math.isfinite(labels.mean) and 0 < labels.spread < math.inf):

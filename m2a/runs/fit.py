@@ -25,7 +25,6 @@ from m2a.runs.backbone import (
     check_backend,
     choose_attention,
     choose_precision,
-    load_classifier,
     load_tokenizer,
     locate,
     longest_input,
@@ -34,12 +33,13 @@ from m2a.runs.backbone import (
 )
 from m2a.runs.folder import CHECKPOINTS, claimed, is_writer
 from m2a.runs.ids import distinct, names_in, warn_of_strangers
-from m2a.runs.metrics import SCORES, VIEW_NAMES, score
-from m2a.runs.preparing import check_ids, check_texts, model_config, split_rows
+from m2a.runs.metrics import ALL_SCORES, VIEW_NAMES
+from m2a.runs.preparing import check_ids, check_texts, model_config, split_rows, targets_of
 from m2a.runs.report import VIEW_PREFIXES, Encoded, dev_results, history_of
-from m2a.runs.run import DIVERGED, Run, weight_dtype
-from m2a.runs.settings import Columns, Machine, Settings, check_lists
+from m2a.runs.run import DIVERGED, Run, load_backbone, run_class
+from m2a.runs.settings import LM_TABLE_LR, Columns, Machine, Settings, check_lists
 from m2a.training.lm_head import load_lm_head
+from m2a.training.text_losses import TextLossTrainer
 from m2a.training.trainer import M2ATrainer
 from m2a.wrapper.rates import TABLE_LR
 from m2a_kernels.dispatch import record_backends
@@ -60,7 +60,7 @@ class _Progress(ProgressCallback):
         if "loss" in logs:
             bar.set_postfix(loss=f"{logs['loss']:.3f}", refresh=False)
         for view, prefix in VIEW_PREFIXES.items():
-            if shown := [f"{name} {logs[prefix + name]:.3f}" for name in SCORES if prefix + name in logs]:
+            if shown := [f"{name} {logs[prefix + name]:.3f}" for name in ALL_SCORES if prefix + name in logs]:
                 title = f"dev, {VIEW_NAMES[view]}" if kwargs["model"].m2a_config.attributes else "dev"
                 bar.write(f"epoch {state.epoch:.2f}, {title}: {', '.join(shown)}", file=sys.stderr)
 
@@ -81,7 +81,7 @@ def make_trainer(
             "save_steps": interval,
             "save_total_limit": 2,
             "load_best_model_at_end": True,
-            "metric_for_best_model": settings.best_by,
+            "metric_for_best_model": "log_loss" if settings.task == "lm" else settings.best_by,
         }
     if machine.gradient_checkpointing:
         names = {field.name for field in fields(TrainingArguments)}  # The argument was renamed after 5.17.
@@ -118,7 +118,7 @@ def make_trainer(
         report = speed_up(run.model)
         if machine.progress and is_writer():
             print(report, file=sys.stderr)
-    trainer = M2ATrainer(
+    trainer = (TextLossTrainer if settings.task == "lm" else M2ATrainer)(
         run.model,
         args,
         recipe=settings.recipe,
@@ -140,8 +140,8 @@ def dev_scorer(run: Run, keep: Callable[[np.ndarray], Any]) -> Callable[[Any], d
         if not np.isfinite(prediction.predictions).all():
             raise ValueError(DIVERGED)
         keep(prediction.predictions)
-        scores = score(prediction.predictions, prediction.label_ids, run.labels)
-        return {name: scores[name] for name in SCORES if scores[name] is not None}
+        scores = run.score(prediction.predictions, prediction.label_ids)
+        return {name: scores[name] for name in ALL_SCORES if scores.get(name) is not None}
 
     return measure
 
@@ -178,7 +178,10 @@ def _prepare(
     if len({column_key(name) for name in columns.all}) < len(columns.all):
         raise ValueError(f"the text, the label and each attribute need a column of their own, got {list(columns.all)}")
     check_lists(columns, settings)
-    labels = Labels.fit(train, columns.label, settings.task)
+    writes = settings.task == "lm"
+    if writes == bool(columns.label):
+        raise ValueError(f"--task {settings.task} takes {'no' if writes else 'a'} --label, got {columns.label!r}")
+    labels = Labels() if writes else Labels.fit(train, columns.label, settings.task)
     check_texts(train, columns, labels)
     check_ids(train, [table for table in (dev, unlabelled) if table is not None], columns)
     train, dev = split_rows(train, dev, columns, labels, settings.seed, settings.split_by)
@@ -190,23 +193,29 @@ def _prepare(
     check_backend(machine.backend, precision)
     set_seed(settings.seed)
     tokenizer = load_tokenizer(settings.model)
-    backbone = load_classifier(settings.model, len(labels.names) or 1, weight_dtype(settings, precision))
+    backbone = load_backbone(settings, labels, precision)
     max_length = min(settings.max_length, longest_input(backbone, tokenizer))
     settings = settings.changed(model=locate(settings.model), max_length=max_length)
     if settings.recipe.table_lr is None and settings.recipe.row_wise:
-        rate = settings.lr if settings.fine_kind == "lora" else TABLE_LR[settings.storage]
+        rates = LM_TABLE_LR if writes else TABLE_LR
+        rate = settings.lr if settings.fine_kind == "lora" else rates[settings.storage]
         settings = settings.changed(table_lr=rate)
 
-    labelled = is_labelled(labels.encode(train, columns.label))
+    labelled = is_labelled(targets_of(train, columns, labels))
     unused, recipe = 0, settings.recipe
     if not labelled.all() and not (recipe.lm_weight and recipe.lm_rows != "labelled" and load_lm_head(backbone)):
         train, unused = train[labelled], int((~labelled).sum())
-        logger.warning("%d training rows have no label and are not used: only an LM loss learns from them", unused)
+        if writes:
+            logger.warning(
+                "%d training rows have no %s, and are not used", unused, "answer" if columns.chat else "text"
+            )
+        else:
+            logger.warning("%d training rows have no label and are not used: only an LM loss learns from them", unused)
     names = {attribute: distinct(names_in(train, columns, attribute)) for attribute in columns.attributes}
     set_seed(settings.seed)
     config = model_config(names, settings, columns.multi_valued)
     model = get_m2a_model(backbone, config, backend=machine.backend, host_tables=machine.host_tables)
-    run = Run(model, tokenizer, columns, labels, settings, precision)
+    run = run_class(settings)(model, tokenizer, columns, labels, settings, precision)
     run.check_finite()
     for attribute in columns.multi_valued:
         warn_of_strangers(model, attribute, names_in(dev, columns, attribute))
@@ -217,11 +226,11 @@ def _fit(
     run: Run, train: pd.DataFrame, dev: pd.DataFrame, unused: int, machine: Machine, checkpoints: Path, resume: bool
 ) -> dict[str, Any] | None:
     """Train `run` in place, and return the report in the first process."""
-    columns, labels, counts = run.columns, run.labels, run.model.m2a_config.counts
-    parts = [Encoded(table, run.ids(table), labels.encode(table, columns.label)) for table in (train, dev)]
-    train_rows, dev_rows = (run.rows(*part) for part in parts)
-    order = np.argsort([len(row["input_ids"]) for row in dev_rows], kind="stable")
-    dev_rows = [dev_rows[index] for index in order]
+    columns, counts = run.columns, run.model.m2a_config.counts
+    parts = [Encoded(table, run.ids(table), run.targets(table)) for table in (train, dev)]
+    train_rows, unsorted = (run.rows(*part) for part in parts)
+    order = np.argsort([len(row["input_ids"]) for row in unsorted], kind="stable")
+    dev_rows = [unsorted[index] for index in order]
     views = list(VIEW_PREFIXES)[: 2 if counts else 1]
     latest: deque[np.ndarray] = deque(maxlen=len(views))
     if is_writer():
@@ -249,8 +258,11 @@ def _fit(
         if latest and kept_last and not run.settings.recipe.separation_epochs:
             outputs = dict(zip(views, latest, strict=True))
         else:
-            hidden = [row | {"attribute_ids": np.full(len(counts), -1)} for row in dev_rows]
+            hidden = run.with_ids_hidden(dev_rows)
             outputs = {view: run.outputs(rows) for view, rows in zip(views, (dev_rows, hidden), strict=False)}
+    if run.settings.task == "lm" and not run.settings.train_backbone:
+        with run.model.disable_adapter():
+            outputs["pretrained"] = run.outputs(dev_rows)
     return {
         "backend": ", ".join(sorted(set(backends))),
         "precision": run.precision,
@@ -260,6 +272,8 @@ def _fit(
         "ids": dict(counts),
         "lm_loss": trainer.objective.lm_weight > 0,
         "best_step": trainer.state.best_global_step,
-        **dev_results(run, {view: out[np.argsort(order)] for view, out in outputs.items()}, *parts),
+        **dev_results(
+            run, {view: run.by_row(out[np.argsort(order)], unsorted) for view, out in outputs.items()}, *parts
+        ),
         "history": history_of(trainer.state.log_history),
     }

@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from m2a.data.writing import read_whole
 from m2a.runs.folder import RUN_FILE
 from m2a.wrapper import loading
@@ -24,6 +26,12 @@ def load(name: str | os.PathLike[str], **options: Any) -> M2AModel:
         # In the first release's folders, only this file has the classes' names and the backbone's whole path.
         saved = RunDescription.read(folder)
         located: dict[str, Any] = options | {"backbone": options.get("backbone") or saved.settings.model}
+        if saved.settings.load_in_4bit and "quantization_config" not in options:
+            from m2a.runs.backbone import four_bits
+
+            located["quantization_config"] = four_bits(
+                dtype if isinstance(dtype := options.get("dtype"), torch.dtype) else None
+            )
         model = loading.load(name, **located)
         if saved.labels.names:
             set_labels(model.config, list(saved.labels.names))

@@ -1,5 +1,7 @@
-"""Scores for a classifier's logits or a regressor's outputs."""
+"""Scores for a classifier's logits, a regressor's outputs, or a language model's losses."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,9 +9,16 @@ import numpy as np
 from m2a.data.labels import Labels, is_labelled
 
 SCORES = ("accuracy", "macro_f1", "log_loss", "rmse")
+# A language model's scores have this one too.
+ALL_SCORES = (*SCORES, "perplexity")
 # What the terminal and the picture call the keys of `dev` and of `baselines` in metrics.json.
 VIEW_NAMES = {"personal": "with ids", "general": "ids hidden"}
-BASELINE_NAMES = {"ids_alone": "ids alone, no text", "majority": "majority class", "mean": "mean label"}
+BASELINE_NAMES = {
+    "ids_alone": "ids alone, no text",
+    "majority": "majority class",
+    "mean": "mean label",
+    "pretrained": "before training",
+}
 # Lower edges of the groups in "accuracy by how often an id was seen".
 _SEEN_EDGES = (0, 1, 5, 10, 20, 50, 100, 500)
 
@@ -58,6 +67,21 @@ def score(outputs: np.ndarray, targets: np.ndarray, labels: Labels) -> dict[str,
     return scores
 
 
+def text_score(losses: np.ndarray) -> dict[str, Any]:
+    """Score `losses` [rows, 2]: each row's summed log-loss, and its tokens. Every token weighs the same."""
+    total, tokens = losses.sum(0, dtype=np.float64).tolist()
+    with np.errstate(over="ignore"):
+        scores = {"log_loss": total / tokens, "perplexity": float(np.exp(total / tokens))}
+    return dict.fromkeys(SCORES) | scores | {"tokens": int(tokens), "rows": len(losses)}
+
+
+def text_lead(losses: np.ndarray, rival: np.ndarray) -> dict[str, float]:
+    """Return by how much `losses` are lower a token, with the standard error of that ratio over paired rows."""
+    gains, tokens = rival[:, 0] - losses[:, 0], losses[:, 1]
+    lead = float(gains.sum() / tokens.sum())
+    return {"lead": lead, "lead_error": math.sqrt(np.square(gains - lead * tokens).sum()) / float(tokens.sum())}
+
+
 def confusion_matrix(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Return counts, [true class, predicted class]."""
     from sklearn import metrics
@@ -66,7 +90,7 @@ def confusion_matrix(logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 
 def score_by_times_seen(
-    outputs: np.ndarray, targets: np.ndarray, labels: Labels, seen: np.ndarray
+    outputs: np.ndarray, targets: np.ndarray, scorer: Callable[..., dict[str, Any]], seen: np.ndarray
 ) -> dict[str, dict[str, Any]]:
     """Score rows in groups by `seen`, the number of training rows that have each row's id."""
     groups = {}
@@ -74,5 +98,5 @@ def score_by_times_seen(
         rows = (seen >= low) & (seen < high)
         if rows.any():
             name = "0" if high == 1 else f"{low}+" if high == np.inf else f"{low}–{high - 1}"
-            groups[name] = score(outputs[rows], targets[rows], labels)
+            groups[name] = scorer(outputs[rows], targets[rows])
     return groups

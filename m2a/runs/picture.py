@@ -24,7 +24,7 @@ def shortened(name: str) -> str:
 
 def kept_evaluation(report: dict[str, Any], view: str) -> dict[str, Any]:
     """Return the entry of `history` that scored the saved model. Separation can move the general view further on."""
-    loss = "log_loss" if report["classes"] else "rmse"
+    loss = "rmse" if report["dev"][view]["log_loss"] is None else "log_loss"
     best = report.get("best_step")
     entries = [entry for entry in report["history"] if view in entry and (not best or entry.get("step", best) == best)]
     return min(entries, key=lambda entry: abs(entry[view][loss] - report["dev"][view][loss]))
@@ -36,8 +36,9 @@ def _draw_curve(axes: "Axes", report: dict[str, Any], metric: str, title: str) -
         name = VIEW_NAMES[view] if len(report["dev"]) > 1 else "no ids"
         axes.plot(*zip(*points, strict=True), "o-", color=_COLOURS[view], label=name)
     for name, scores in report.get("baselines", {}).items():
-        colour, dashes = _BASELINE_LINES[name]
-        axes.axhline(scores[metric], color=colour, linestyle=dashes, label=BASELINE_NAMES[name])
+        if name in _BASELINE_LINES:  # A language model before training is so far off that it would flatten the curves.
+            colour, dashes = _BASELINE_LINES[name]
+            axes.axhline(scores[metric], color=colour, linestyle=dashes, label=BASELINE_NAMES[name])
     kept = [
         (entry["epoch"], entry[view][metric]) for view in report["dev"] for entry in [kept_evaluation(report, view)]
     ]
@@ -92,6 +93,8 @@ def draw_run(report: dict[str, Any], path: Path) -> None:
         figure = Figure(figsize=(4.6 * columns, 3.6 * rows + 0.4), layout="constrained")
         grid = (figure.add_subplot(rows, columns, index + 1) for index in range(panels))
         metric, name = ("accuracy", "accuracy") if classes else ("rmse", "RMSE")
+        if "perplexity" in report["dev"]["personal"]:
+            metric = name = "perplexity"
         _draw_curve(next(grid), report, metric, f"Dev {name} ({'higher' if classes else 'lower'} is better)")
         if classes:
             _draw_curve(next(grid), report, "log_loss", "Dev log-loss (lower is better)")

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 
 from m2a import M2AConfig
-from m2a.data.labels import Labels, is_labelled
+from m2a.data.chats import answers_in, conversations
+from m2a.data.labels import NO_LABEL, Labels, is_labelled
 from m2a.data.lists import check_separator, id_lists
 from m2a.data.splits import BY_ROW, common_note, row_groups, set_aside, set_aside_whole, split_column, texts_of
-from m2a.data.tables import cells, column_key, place
+from m2a.data.tables import cells, column_key, place, verbatim
 from m2a.runs.ids import distinct, names_in, warn_of_undeclared_lists
 from m2a.runs.settings import Columns, Settings
 
@@ -45,18 +46,28 @@ def model_config(names: dict[str, list[str]], settings: Settings, multi_valued: 
 
 def select_columns(table: pd.DataFrame, columns: Columns) -> pd.DataFrame:
     """Return the run's columns alone, under the run's names for them."""
-    selected = pd.DataFrame({name: cells(table, name) for name in columns.all}, index=table.index, dtype=object)
+    read = cells if columns.label else verbatim
+    selected = pd.DataFrame({name: read(table, name) for name in columns.all}, index=table.index, dtype=object)
     selected.attrs = table.attrs
     return selected
+
+
+def targets_of(table: pd.DataFrame, columns: Columns, labels: Labels) -> np.ndarray:
+    """Return the encoded labels. For a language model, a row counts as labelled if it has something to write."""
+    if columns.label:
+        return labels.encode(table, columns.label)
+    written = map(answers_in, conversations(table, columns.text)) if columns.chat else cells(table, columns.text)
+    return np.array([0 if own else NO_LABEL for own in written], dtype=np.int64)
 
 
 def check_texts(table: pd.DataFrame, columns: Columns, labels: Labels) -> None:
     """Refuse an empty text column, and a row of totals, which would become a class or a huge target."""
     has_text = np.array([text != "" for text in cells(table, columns.text)])
-    targets = labels.encode(table, columns.label)
+    targets = targets_of(table, columns, labels)
     usual = targets[has_text & is_labelled(targets)]
     if not len(usual):
-        raise ValueError(f"column {columns.text!r} is empty in every labelled row")
+        fault = "has no message of the assistant's in any" if columns.chat else "is empty in every"
+        raise ValueError(f"column {columns.text!r} {fault} {'labelled ' if columns.label else ''}row")
     odd = np.flatnonzero(is_labelled(targets) & ((targets < usual.min()) | (targets > usual.max())))
     if len(odd):
         raise ValueError(
@@ -108,7 +119,7 @@ def split_rows(
     """
     if dev is None:
         by = split_column(train, columns.texts, columns.label, by)
-        labelled = is_labelled(labels.encode(train, columns.label))
+        labelled = is_labelled(targets_of(train, columns, labels))
         aside: np.ndarray = np.zeros(len(train), dtype=bool)
         aside[labelled] = _dev_mask(train[labelled], columns, seed, by)
         train = select_columns(train, columns)
@@ -118,9 +129,10 @@ def split_rows(
         return train[~aside], train[aside]
     if by is not None:
         raise ValueError("--split-by says how to set a dev set aside, and --dev gives one: leave one of them out")
-    labelled = is_labelled(labels.encode(dev, columns.label))
+    labelled = is_labelled(targets_of(dev, columns, labels))
+    wanted = "label" if columns.label else "answer" if columns.chat else "text"
     if not labelled.any():
-        raise ValueError(f"the dev set has no labels in column {columns.label!r}")
+        raise ValueError(f"the dev set has no {wanted}s in column {columns.label or columns.text!r}")
     if not labelled.all():
-        logger.warning("%d dev rows have no label, and are not scored", (~labelled).sum())
+        logger.warning("%d dev rows have no %s, and are not scored", (~labelled).sum(), wanted)
     return select_columns(train, columns), select_columns(dev, columns)[labelled]

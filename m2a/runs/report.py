@@ -8,7 +8,7 @@ import pandas as pd
 from m2a.data.labels import is_labelled
 from m2a.runs.baselines import constant, ids_alone
 from m2a.runs.ids import members
-from m2a.runs.metrics import SCORES, confusion_matrix, row_losses, score, score_by_times_seen
+from m2a.runs.metrics import ALL_SCORES, SCORES, confusion_matrix, row_losses, score, score_by_times_seen, text_lead
 from m2a.runs.run import Run
 
 VIEW_PREFIXES = {"personal": "eval_", "general": "eval_general_"}
@@ -27,7 +27,7 @@ def history_of(log: list[dict[str, Any]]) -> list[dict[str, Any]]:
     joint_epochs = 0.0
     for entry in log:
         views = {
-            view: {name: entry.get(prefix + name) for name in SCORES}
+            view: {name: entry.get(prefix + name) for name in ALL_SCORES if name in SCORES or prefix + name in entry}
             for view, prefix in VIEW_PREFIXES.items()
             if prefix + "loss" in entry
         }
@@ -47,7 +47,7 @@ def _by_times_seen(run: Run, outputs: dict[str, np.ndarray], train: Encoded, dev
         counts[0] = 0  # The unknown id.
         seen = np.bincount(own.rows, counts[own.numbers + 1]) // np.bincount(own.rows)
         results[attribute] = {
-            view: score_by_times_seen(out, dev.targets, run.labels, seen) for view, out in outputs.items()
+            view: score_by_times_seen(out, dev.targets, run.score, seen) for view, out in outputs.items()
         }
     return results
 
@@ -68,10 +68,21 @@ def _baselines(run: Run, outputs: np.ndarray, train: Encoded, dev: Encoded) -> d
 
 
 def dev_results(run: Run, outputs: dict[str, np.ndarray], train: Encoded, dev: Encoded) -> dict[str, Any]:
-    """Return the report's part on the dev set, from each view's `outputs` for its rows."""
+    """Return the report's part on the dev set, from each view's `outputs` for its rows.
+
+    A language model's may have those of the "pretrained" backbone too, which is its baseline.
+    """
+    scores = {name: run.score(out, dev.targets) for name, out in outputs.items()}
+    if run.settings.task == "lm":
+        for name in outputs.keys() - {"personal"}:
+            scores[name] |= text_lead(outputs["personal"], outputs[name])
+        baselines = {name: scores.pop(name) for name in outputs if name not in VIEW_PREFIXES}
+        outputs = {view: outputs[view] for view in scores}
+    else:
+        baselines = _baselines(run, outputs["personal"], train, dev)
     return {
-        "dev": {view: score(out, dev.targets, run.labels) for view, out in outputs.items()},
-        "baselines": _baselines(run, outputs["personal"], train, dev),
+        "dev": scores,
+        "baselines": baselines,
         "dev_unknown_ids": run.unknown_ids(dev.ids),
         "classes": list(run.labels.names),
         "confusion": confusion_matrix(outputs["personal"], dev.targets).tolist() if run.labels.names else None,

@@ -1,7 +1,8 @@
 """A run: a trained model with all that is needed to apply it to a table, and the folder that holds it."""
 
 import logging
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from m2a.runs.backbone import (
     check_backend,
     choose_precision,
     load_classifier,
+    load_language_model,
     load_tokenizer,
     locate,
     refusing_another_backbone,
@@ -31,6 +33,7 @@ from m2a.runs.folder import METRICS_FILE, PICTURE_FILE, RUN_FILE, TOKENIZER, is_
 from m2a.runs.ids import encode, members, names_in, warn_of_strangers, warn_of_undeclared_lists
 from m2a.runs.metrics import log_probabilities, score
 from m2a.runs.picture import draw_run
+from m2a.runs.preparing import targets_of
 from m2a.runs.settings import Columns, Machine, Settings
 from m2a.training.collator import M2ACollator
 from m2a.wrapper import checkpoint
@@ -61,7 +64,7 @@ def _check_agreement(folder: Path, saved: RunDescription, stored: checkpoint.Des
     if (
         (columns and columns != list(stored.config.attributes))
         or set(saved.columns.multi_valued) != set(stored.config.multi_valued)
-        or (stored.labels and len(stored.labels) != classes)
+        or (saved.columns.label and stored.labels and len(stored.labels) != classes)
     ):
         raise ValueError(
             f"{folder / RUN_FILE} has other attributes or classes than {checkpoint.CONFIG_NAME}, "
@@ -69,12 +72,12 @@ def _check_agreement(folder: Path, saved: RunDescription, stored: checkpoint.Des
         )
 
 
-def _load_model(folder: Path, classifier: Any, machine: Machine, mmap: bool) -> M2AModel:
+def _load_model(folder: Path, backbone: Any, machine: Machine, mmap: bool) -> M2AModel:
     if mmap:
         checkpoint.read(folder)  # It compares the tables with their checksum, which mapping them does not.
     try:
         return M2AModel.from_pretrained(
-            classifier, folder, backend=machine.backend, host_tables=machine.host_tables or mmap, mmap=mmap
+            backbone, folder, backend=machine.backend, host_tables=machine.host_tables or mmap, mmap=mmap
         )
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         if str(folder) in str(error):
@@ -85,6 +88,19 @@ def _load_model(folder: Path, classifier: Any, machine: Machine, mmap: bool) -> 
 def weight_dtype(settings: Settings, precision: str) -> torch.dtype:
     """Frozen weights are cast once, as they load. Trained ones stay in fp32, and autocast casts them."""
     return torch.float32 if settings.train_backbone else DTYPES[precision]
+
+
+def load_backbone(settings: Settings, labels: Labels, precision: str) -> Any:
+    dtype = weight_dtype(settings, precision)
+    if settings.task == "lm":
+        return load_language_model(settings.model, dtype, in_4bit=settings.load_in_4bit)
+    return load_classifier(settings.model, len(labels.names) or 1, dtype)
+
+
+def run_class(settings: Settings) -> type["Run"]:
+    from m2a.runs.language import LanguageRun  # It derives from Run.
+
+    return LanguageRun if settings.task == "lm" else Run
 
 
 @dataclass
@@ -122,18 +138,16 @@ class Run:
             tokenizer = load_tokenizer(str(folder / TOKENIZER), of_run=True)
             stored = checkpoint.describe(folder)
             _check_agreement(folder, saved, stored)
-            classifier = load_classifier(
-                settings.model, len(saved.labels.names) or 1, weight_dtype(settings, precision)
-            )
+            pretrained = load_backbone(settings, saved.labels, precision)
             advice = "Give --model the run's own backbone, or add --allow-other-backbone"
             with nullcontext() if allow_other_backbone else refusing_another_backbone(advice):
-                model = _load_model(folder, classifier, machine, mmap)
+                model = _load_model(folder, pretrained, machine, mmap)
             if settings.model != saved.settings.model and not (stored.base.fingerprint or settings.train_backbone):
                 logger.warning("%s is too old a run to tell whether %s is its own backbone", folder, settings.model)
             if torch.cuda.is_available():
                 model.to("cuda")
             weights = folder / checkpoint.weights_name(folder)
-            return cls(model, tokenizer, saved.columns, saved.labels, settings, precision, weights)
+            return run_class(settings)(model, tokenizer, saved.columns, saved.labels, settings, precision, weights)
 
         return read_whole(folder, RUN_FILE, read)
 
@@ -185,6 +199,9 @@ class Run:
         counts = (int((own.numbers < 0).sum()) for own in members(ids))
         return dict(zip(self.columns.attributes, counts, strict=False))
 
+    def targets(self, table: pd.DataFrame) -> np.ndarray:
+        return targets_of(table, self.columns, self.labels)
+
     def rows(self, table: pd.DataFrame, ids: np.ndarray, targets: np.ndarray | None = None) -> list[dict[str, Any]]:
         """Return a table's rows as `M2ACollator` takes them."""
         texts = [cells(table, name) for name in self.columns.texts]
@@ -197,40 +214,69 @@ class Run:
                 row["labels"] = targets[index].item()
         return rows
 
+    def with_ids_hidden(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [row | {"attribute_ids": np.full(len(self.model.m2a_config.attributes), -1)} for row in rows]
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        self.model.eval()
+        kind = self.model.backbone.device.type
+        with torch.no_grad(), torch.autocast(kind, DTYPES[self.precision], enabled=self.precision != "fp32"):
+            yield
+
+    def _output_function(self) -> Any:
+        """Return what gives a batch's `outputs`, and their width."""
+
+        def logits(batch: dict[str, Any]) -> Any:
+            return self.model(**{name: value for name, value in batch.items() if name != "labels"}).logits
+
+        return logits, len(self.labels.names) or 1
+
     def outputs(self, rows: list[dict[str, Any]], *, progress: bool = False) -> np.ndarray:
         """Return [rows, classes] logits, or [rows, 1] standardised values, in the rows' order."""
         collate = M2ACollator(self.tokenizer, self.model)
         device = self.model.backbone.device
-        result = np.empty((len(rows), len(self.labels.names) or 1), dtype=np.float32)
-        self.model.eval()
-        with torch.no_grad(), torch.autocast(device.type, DTYPES[self.precision], enabled=self.precision != "fp32"):
+        compute, width = self._output_function()
+        result = np.empty((len(rows), width), dtype=np.float32)
+        with self.inferring():
             for chosen in by_length(rows, _TOKENS_A_BATCH, progress=progress):
                 batch = collate([rows[index] for index in chosen])
-                inputs = {name: value.to(device) for name, value in batch.items() if name != "labels"}
-                result[chosen] = self.model(**inputs).logits.float().numpy(force=True)
+                inputs = {name: value.to(device) for name, value in batch.items()}
+                result[chosen] = compute(inputs).float().numpy(force=True)
                 if not np.isfinite(result[chosen]).all():
                     self.check_finite()
                     remedy = "so it may be damaged" if self.precision == "fp32" else "so try --precision fp32"
                     raise ValueError(f"the outputs of {self.weights_file or 'the model'} are not finite, {remedy}")
         return result
 
-    def apply(
-        self, table: pd.DataFrame, *, hide: tuple[str, ...] = (), progress: bool = False
-    ) -> tuple[np.ndarray, dict[str, int]]:
-        """Return a table's `outputs` and its `unknown_ids`. The columns of attributes in `hide` are not read."""
+    def by_row(self, outputs: np.ndarray, rows: list[dict[str, Any]]) -> np.ndarray:
+        """Return the `outputs` of all that `rows` made of a table, with one for each row of the table."""
+        return outputs
+
+    def score(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, Any]:
+        return score(outputs, targets, self.labels)
+
+    def read_ids(self, table: pd.DataFrame, hide: tuple[str, ...]) -> tuple[np.ndarray, dict[str, int]]:
+        """Return a new table's `ids` and its `unknown_ids`, and warn of near misses."""
         names = self.names(table, hide)
         warn_of_undeclared_lists(table, self.columns, hide)
         for attribute, own in names.items():
             warn_of_strangers(self.model, attribute, own)
         ids = self.ids(table, names)
-        unknown = {name: count for name, count in self.unknown_ids(ids).items() if name not in hide}
+        return ids, {name: count for name, count in self.unknown_ids(ids).items() if name not in hide}
+
+    def apply(
+        self, table: pd.DataFrame, *, hide: tuple[str, ...] = (), progress: bool = False
+    ) -> tuple[np.ndarray, dict[str, int]]:
+        """Return a table's `outputs` and its `unknown_ids`. The columns of attributes in `hide` are not read."""
+        ids, unknown = self.read_ids(table, hide)
         return self.outputs(self.rows(table, ids), progress=progress), unknown
 
     def evaluate(
         self, table: pd.DataFrame, *, hide: tuple[str, ...] = (), by: str | None = None, progress: bool = False
     ) -> dict[str, Any]:
         """Score a labelled table, and each group of its column `by`."""
-        targets = self.labels.encode(table, self.columns.label)
+        targets = self.targets(table)
         outputs, unknown = self.apply(table, hide=hide, progress=progress)
         result = score(outputs, targets, self.labels)
         if not result["rows"]:

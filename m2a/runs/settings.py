@@ -13,6 +13,7 @@ from m2a.wrapper.rates import QUICK_TABLE_LR
 from m2a_kernels.backends import CHOICES
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+LABEL_TASKS = ("classification", "regression")
 _CONFIG = M2AConfig.recommended({"user": 1})
 _MODEL, _TRAINING, _ABLATIONS = "model", "training", "the paper's ablations"
 
@@ -22,6 +23,10 @@ class Columns:
     """The names of the columns that a run reads.
 
     Args:
+        text: What a classifier reads, or what a language model writes.
+        label: Empty for a language model, which has none.
+        prompt: What a language model reads before it writes.
+        chat: Whether the cells of `text` are lists of messages, of which a language model writes the answers.
         multi_valued: Those of `attributes` whose cells are lists of ids.
         list_separator: What parts the ids in such a cell, unless it is written as a list.
     """
@@ -32,6 +37,8 @@ class Columns:
     text_pair: str | None = None
     multi_valued: tuple[str, ...] = ()
     list_separator: str | None = None
+    prompt: str | None = None
+    chat: bool = False
 
     def __post_init__(self) -> None:
         for name in self.multi_valued:
@@ -47,11 +54,11 @@ class Columns:
 
     @property
     def texts(self) -> tuple[str, ...]:
-        return (self.text,) if self.text_pair is None else (self.text, self.text_pair)
+        return tuple(name for name in (self.prompt, self.text, self.text_pair) if name is not None)
 
     @property
     def all(self) -> tuple[str, ...]:
-        return (*self.texts, self.label, *self.attributes)
+        return (*self.texts, *([self.label] if self.label else []), *self.attributes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +70,9 @@ class Machine:
         "auto", "machine", "auto is bf16 where the hardware has it, else fp32", choices=("auto", "fp32", "bf16", "fp16")
     )
     speed_up: bool | None = setting(
-        None, "machine", "quicker steps, after a minute or so of compiling; unset is yes only for --preset fast"
+        None,
+        "machine",
+        "quicker steps, after a minute or so of compiling; unset is yes for --preset fast and --task lm",
     )
     gradient_checkpointing: bool = setting(False, "machine", "recompute activations to save memory")
     host_tables: bool = setting(False, "machine", "keep the ids' rows out of GPU memory")
@@ -74,12 +83,36 @@ class Machine:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Decoding:
+    """How `m2a generate` chooses tokens."""
+
+    max_new_tokens: int = setting(128, "decoding", "most tokens to write for a row")
+    temperature: float = setting(0.0, "decoding", "0 takes the likeliest token; 1 samples as the model predicts")
+    top_p: float = setting(1.0, "decoding", "sample only among the likeliest tokens that have this probability in all")
+    seed: int = setting(0, "decoding", "seed of the sampling")
+    batch_size: int = setting(16, "decoding", "rows that are written together")
+
+    def __post_init__(self) -> None:
+        for name, holds, expected in (
+            ("max_new_tokens", self.max_new_tokens > 0, "more than 0"),
+            ("batch_size", self.batch_size > 0, "more than 0"),
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_p", 0 < self.top_p <= 1, "more than 0, and at most 1"),
+            ("seed", 0 <= self.seed < 2**32, f"0 to below {2**32}"),
+        ):
+            if not holds:
+                raise ValueError(f"--{name.replace('_', '-')} is {getattr(self, name)}; expected {expected}")
+        if self.top_p < 1 and not self.temperature:
+            raise ValueError("--top-p narrows the sampling, so it needs a --temperature above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """What is trained. docs/accuracy.md has the trials behind the values."""
 
     model: str = setting(DEFAULT_MODEL, _MODEL, "the backbone: a Hugging Face name or a folder", metavar="NAME")
     task: str = setting(
-        "classification", _MODEL, "whether the label is a class or a number", choices=("classification", "regression")
+        "classification", _MODEL, "predict a class, predict a number, or write text", choices=(*LABEL_TASKS, "lm")
     )
     seed: int = setting(0, _TRAINING, "seed of the split, the first weights and the order")
     split_by: str | None = setting(
@@ -91,7 +124,7 @@ class Settings:
     epochs: float = setting(2, _TRAINING, "most passes over the data")
     batch_size: int = setting(32, _TRAINING, "rows in a batch, for each process")
     accumulate: int = setting(1, _TRAINING, "batches in an optimiser step")
-    max_length: int = setting(256, _MODEL, "tokens kept from a text's head and tail")
+    max_length: int = setting(256, _MODEL, "most tokens of a row; a classifier keeps a text's head and tail")
     lr: float = setting(1e-3, _TRAINING, "learning rate")
     schedule: str = setting("linear", _TRAINING, "the learning rates after the warm-up", choices=("linear", "constant"))
     warmup: float = setting(0.06, _TRAINING, "share of the steps that warm up")
@@ -127,6 +160,7 @@ class Settings:
     dropout: float = setting(0.0, _MODEL, "dropout on the input of the shared adapter and the fallback")
     backbone_dropout: bool = setting(False, _MODEL, "the backbone's own dropout")
     train_backbone: bool = setting(False, _MODEL, "train the backbone's weights too")
+    load_in_4bit: bool = setting(False, _MODEL, "hold a language model's frozen layers in 4 bits; needs bitsandbytes")
     recipe: M2ARecipe = M2ARecipe(hide_rate=_CONFIG.hide_rate, patience=3)  # noqa: RUF009 (frozen)
 
     def __post_init__(self) -> None:
@@ -138,8 +172,14 @@ class Settings:
         for name, limit in (("seed", 2**32), ("warmup", 1), ("weight_decay", math.inf), ("clip", math.inf)):
             if not 0 <= getattr(self, name) < limit:
                 raise ValueError(f"--{name.replace('_', '-')} is {getattr(self, name)}; expected 0 to below {limit}")
-        if self.task == "regression" and self.best_by == "accuracy":
-            raise ValueError("regression has no accuracy: use --best-by loss")
+        if self.task != "classification" and self.best_by == "accuracy":
+            raise ValueError(f"--task {self.task} has no accuracy: use --best-by loss")
+        if self.task == "lm" and self.logit_bias:
+            raise ValueError("--logit-bias is a bias for each class, and --task lm has no classes")
+        if self.load_in_4bit and self.task != "lm":
+            raise ValueError("--load-in-4bit is for --task lm; for a classifier, wrap a quantised backbone in Python")
+        if self.load_in_4bit and self.train_backbone:
+            raise ValueError("weights in 4 bits cannot train: leave out --load-in-4bit or --train-backbone")
         if self.fine_kind == "lora" and self.storage != "table":
             raise ValueError("--fine-kind lora needs --storage table: a small embedding cannot hold a whole LoRA")
 
@@ -171,6 +211,14 @@ def refuse_idle(settings: Settings, given: Collection[str], lacking: str | None)
         raise ValueError("--fine-rank is the rank of an id's LoRA, so it needs --fine-kind lora; or use --kron-side")
     if "id_dim" in given and lora:
         raise ValueError("--id-dim is the size of an id's embedding, and --fine-kind lora has none; use --fine-rank")
+    if settings.task == "lm":
+        if "id_dim" in given and settings.storage == "table":
+            raise ValueError("--id-dim is the size of an id's embedding, so it needs --storage projected")
+        for name in ("lm_weight", "lm_rows", "mask_rate", "temperature"):
+            if name in given:
+                raise ValueError(
+                    f"--{name.replace('_', '-')} shapes a classifier's loss, and does nothing in --task lm"
+                )
     if side and lora:
         raise ValueError("--kron-side shapes a Kronecker product, and --fine-kind lora has none; use --fine-rank")
 
@@ -190,8 +238,8 @@ def check_lists(columns: Columns, settings: Settings) -> None:
 
 
 # What format 1 of `run.json` and its `started.json` lack, with the values that their runs have.
-LATER_COLUMNS = {"multi_valued": (), "list_separator": None}
-LATER_SETTINGS = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8}
+LATER_COLUMNS = {"multi_valued": (), "list_separator": None, "prompt": None, "chat": False}
+LATER_SETTINGS = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "load_in_4bit": False}
 
 # The values of `--preset`.
 PRESETS = {
@@ -214,6 +262,23 @@ PRESETS = {
     ),
 }
 SPED_UP_PRESETS = ("fast",)
+# The defaults of `--task lm`, and its rows' learning rate by storage. On commit subjects by 58 authors, distilgpt2 had
+# a perplexity of 60.0 with these tables, 59.9 in the paper's shapes, and 61.4 with `projected`.
+LM = Settings(
+    task="lm",
+    model="HuggingFaceTB/SmolLM2-135M",
+    epochs=2,
+    batch_size=16,
+    max_length=512,
+    lr=2e-3,
+    rank=16,
+    storage="table",
+    id_dim=16,
+    kron_side=4,
+    logit_bias=False,
+    recipe=M2ARecipe(hide_rate=0.2, patience=3),
+)
+LM_TABLE_LR = {"table": 3e-3, "projected": 3e-2}
 # No per-id bias on the logits: all that the ids add in `m2a demo` comes through the adapters.
 DEMO = Settings(epochs=1, batch_size=16, lr=3e-3, evals_per_epoch=1, storage="table", logit_bias=False).changed(
     table_lr=QUICK_TABLE_LR["table"], hide_rate=0.1

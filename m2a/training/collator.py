@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from m2a.data.texts import TextEncoder
 from m2a.data.tokens import tokenize
+from m2a.training.lm_head import is_causal
 from m2a.training.objective import IGNORE, task_of
 from m2a.wrapper.config import as_list
 
@@ -56,9 +58,11 @@ class M2ACollator:
 
     Args:
         max_length: A longer `text` keeps its head and its tail. `input_ids` are taken as they are.
+        end_of_text: For a causal language model, which otherwise never learns to stop: end each `text` with the
+            tokenizer's end-of-text token, and add `labels`. A longer text then keeps its head, and gets no end.
     """
 
-    def __init__(self, tokenizer: Any, model: "M2AModel", *, max_length: int = 512) -> None:
+    def __init__(self, tokenizer: Any, model: "M2AModel", *, max_length: int = 512, end_of_text: bool = False) -> None:
         self.tokenizer = tokenizer
         self._model = model
         self._task = task_of(model.backbone)
@@ -68,6 +72,17 @@ class M2ACollator:
         self._padding = next((token for token in candidates if token is not None), 0)
         if self._task != "lm":
             model.config.pad_token_id = self._padding
+        if end_of_text and not (self._task == "lm" and is_causal(model.config)):
+            raise ValueError(
+                f"end_of_text is for causal language models, and this is a {type(model.backbone).__name__}"
+            )
+        self._encoder = TextEncoder(tokenizer, self._max_length) if end_of_text else None
+
+    def _ended(self, rows: Sequence[Row], encoder: TextEncoder) -> list[Row]:
+        if others := [name for name in ("input_ids", "labels", "text_pair") if name in rows[0]]:
+            raise ValueError(f"end_of_text makes tokens and labels from 'text' alone, and the rows have {others[0]!r}")
+        texts = encoder.tokens([row["text"] or "" for row in rows])
+        return [{**row, **encoder.answered(encoder.opening, own)} for row, own in zip(rows, texts, strict=True)]
 
     def _ids(self, rows: Sequence[Row]) -> Tensor:
         return ids_of(self._model, rows)
@@ -87,10 +102,12 @@ class M2ACollator:
         return torch.tensor([IGNORE if value is None else int(value) for value in values])
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        if "input_ids" not in rows[0] and "text" not in rows[0]:
+            raise ValueError(f"the rows have neither 'input_ids' nor 'text'; they have {list(rows[0])}")
+        if self._encoder is not None:
+            rows = self._ended(rows, self._encoder)
         tokens: Sequence[Row] = rows
         if "input_ids" not in rows[0]:
-            if "text" not in rows[0]:
-                raise ValueError(f"the rows have neither 'input_ids' nor 'text'; they have {list(rows[0])}")
             pairs = [row["text_pair"] or "" for row in rows] if "text_pair" in rows[0] else None
             tokens = tokenize(self.tokenizer, [row["text"] or "" for row in rows], pairs, max_length=self._max_length)
         batch = {

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from m2a.training.lm_head import is_causal
 from m2a.training.recipe import M2ARecipe
-from m2a.training.token_loss import token_loss
+from m2a.training.token_loss import each_token_loss, token_loss
 
 IGNORE = -100
 Batch = dict[str, Any]
@@ -187,6 +187,16 @@ class Objective:
         if auxiliary is not None:  # It is a mean over this batch.
             terms.append(auxiliary.to(counts.device) * self.count(batch)[1] / counts[1])
         return torch.stack(terms).sum()
+
+    def text_losses(self, model: nn.Module, batch: Batch, view: str) -> Tensor:
+        """Return [rows, 2] for a causal language model: a row's summed loss, and its number of predicted tokens."""
+        assert self.lm_head is not None
+        batch = self.prepare(batch, training=False)
+        targets, predicted = batch["targets"], batch["predicted"]
+        _, states, _ = self._forward(model, batch, (view,), 0.0)
+        losses = torch.zeros(targets.shape, dtype=torch.float32, device=targets.device)
+        losses.view(-1)[predicted] = each_token_loss(self.lm_head, states[0], targets.flatten()[predicted])
+        return torch.stack([losses.sum(1), (targets != IGNORE).sum(1).float()], dim=1)
 
     def evaluate(self, model: nn.Module, batch: Batch, view: str) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """Return one view's mean task loss, with the logits and labels of a classifier."""

@@ -41,6 +41,12 @@ def token_loss(
     return _sum_of_chunks(chunk_loss, states, [p for p in head.parameters() if p.requires_grad])
 
 
+def each_token_loss(head: nn.Module, states: Tensor, targets: Tensor) -> Tensor:
+    """Return [tokens] cross-entropies for evaluation, from `states` [tokens, width]."""
+    chunks = zip(states.split(TOKENS_A_CHUNK), targets.split(TOKENS_A_CHUNK), strict=True)
+    return torch.cat([F.cross_entropy(head(own).float(), wanted, reduction="none") for own, wanted in chunks])
+
+
 def _deferred(head: nn.Module, states: Tensor) -> Tensor | None:
     """Return the logits [views, tokens, vocabulary] if they can be had without computing them."""
     if isinstance(head, nn.Identity):

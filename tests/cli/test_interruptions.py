@@ -27,7 +27,7 @@ OWN = {"notes.txt": b"mine", "tokenizer/notes.txt": b"mine too", "out.csv": b"ol
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """These tests run some hundreds of commands, so what is slow and changes no file is left out or done once."""
-    monkeypatch.setattr("m2a.runs.fit.score", lambda *_: dict.fromkeys(SCORES))
+    monkeypatch.setattr("m2a.runs.run.score", lambda *_: dict.fromkeys(SCORES))
     monkeypatch.setattr("m2a.runs.fit.dev_results", lambda *_: {})
     monkeypatch.setattr("m2a.cli.summary.training_summary", lambda *_, **__: "")
     monkeypatch.setattr("gc.collect", lambda *_: 0)
@@ -39,8 +39,7 @@ def quick(monkeypatch):
             vars(parameter).update(vars(first))  # transformers' marks on what it has loaded.
         return classifier
 
-    for module in ("fit", "run"):
-        monkeypatch.setattr(f"m2a.runs.{module}.load_classifier", copied)
+    monkeypatch.setattr(run_module, "load_classifier", copied)
     monkeypatch.setattr("os.fsync", lambda descriptor: None)
     monkeypatch.setattr("m2a.cli._parser", functools.cache(cli._parser))
     monkeypatch.setattr(run_module, "draw_run", lambda report, path: path.write_text(str(report["rows"])))

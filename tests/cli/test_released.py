@@ -36,6 +36,7 @@ def log_loss(folder):
 def test_every_flag_is_read_as_it_was():
     now = flags()
     now["train --preset"] = now["train --preset"].replace(" fast", "")  # A further choice breaks no script.
+    now["train --task"] = now["train --task"].replace(" lm", "")
     assert {flag: now.get(flag) for flag in RELEASED["flags"]} == RELEASED["flags"]
 
 

@@ -41,3 +41,22 @@ def test_both_views_train_on_lists_and_each_id_counts_its_rows(model, tmp_path):
     trainer.train_dataset = ROWS[:1]
     trainer.train()
     assert model.tables.fine[1].weight.any(1).tolist() == [True, False, True]
+
+
+def test_the_end_of_a_text_is_learned_though_it_is_the_padding_too():
+    model = get_m2a_model(tiny_model("gpt2", "clm", pad_token_id=2), M2AConfig({"user": ["ann"]}))
+    rows = [{"text": text, "user": "ann"} for text in ("good", "bad [SEP]", "good bad", "bad bad good good")]
+    batch = M2ACollator(tiny_tokenizer("gpt2"), model, max_length=3, end_of_text=True)(rows)
+    assert batch["input_ids"].tolist() == [[6, 2, 2], [5, 2, 2], [6, 5, 2], [5, 5, 6]]
+    assert batch["labels"].tolist() == [[6, 2, -100], [5, 2, -100], [6, 5, 2], [5, 5, 6]]
+    assert batch["attention_mask"].sum(1).tolist() == [2, 2, 3, 3] and batch["attribute_ids"].tolist() == [[0]] * 4
+    released = M2ACollator(tiny_tokenizer("gpt2"), model)(rows[:1])
+    assert released["input_ids"].tolist() == [[6]] and "labels" not in released
+    with pytest.raises(ValueError, match="have 'input_ids'"):
+        M2ACollator(tiny_tokenizer("gpt2"), model, end_of_text=True)([{"input_ids": [6], "user": "ann"}])
+
+
+@pytest.mark.parametrize(("family", "task"), [("gpt2", "classification"), ("bert", "mlm")])
+def test_only_a_causal_language_model_takes_an_end_of_text(family, task):
+    with pytest.raises(ValueError, match="for causal language models"):
+        M2ACollator(tiny_tokenizer(family), get_m2a_model(tiny_model(family, task), M2AConfig()), end_of_text=True)

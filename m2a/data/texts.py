@@ -1,0 +1,62 @@
+"""Tokenise what a language model learns to write: a text or an answer, its end, and the context before it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from m2a.data.tokens import head_and_tail, in_parts
+
+IGNORE = -100
+Tokens = list[int]
+# `input_ids`, and `labels` that have IGNORE for the context.
+Example = dict[str, Any]
+
+
+class TextEncoder:
+    """Makes examples of at most `max_length` tokens.
+
+    Attributes:
+        opening: What the tokenizer itself puts before every text. It may be nothing.
+        start: The same, or else a token from which a text's first word can be predicted.
+        shortened: How many examples so far were too long.
+    """
+
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
+        if tokenizer.eos_token_id is None:
+            raise ValueError("the tokenizer has no end-of-text token (eos_token), so a model could not learn to stop")
+        self.tokenizer, self.max_length, self.shortened = tokenizer, max_length, 0
+        self.end: int = tokenizer.eos_token_id
+        probe = tokenizer("a", return_special_tokens_mask=True)
+        self.opening: Tokens = probe["input_ids"][: len(list(takewhile(bool, probe["special_tokens_mask"])))]
+        self.start = self.opening or [self.end if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+        if max_length < (shortest := 2 * len(self.start)):
+            raise ValueError(f"--max-length {max_length} leaves no room for text; it must be at least {shortest}")
+
+    def tokens(self, texts: Sequence[str]) -> Iterator[Tokens]:
+        """Yield each text's own tokens, with none added."""
+        for part in in_parts([len(text) for text in texts]):
+            yield from self.tokenizer(list(texts[part]), add_special_tokens=False, verbose=False)["input_ids"]
+
+    def prompts(self, texts: Sequence[str]) -> Iterator[Tokens]:
+        """Yield prompts as the tokenizer gives them to anyone who serves the model."""
+        return (self.opening + tokens or self.start for tokens in self.tokens(texts))
+
+    def answered(self, context: Tokens, answer: Tokens) -> Example:
+        """Return an example with the loss on `answer` and on the end-of-text token after it."""
+        answer = answer if answer[-1:] == [self.end] else [*answer, self.end]
+        return self.fitted(context + answer, [IGNORE] * len(context) + answer)
+
+    def fitted(self, tokens: Tokens, labels: Tokens) -> Example:
+        """Shorten the context to its head and tail, but not below half of the room, and then cut the end off.
+
+        A text that is cut loses its end-of-text token too, or the model would learn to stop in mid-sentence.
+        """
+        kept = list(range(len(tokens)))
+        if len(tokens) > self.max_length:
+            self.shortened += 1
+            first = next(place for place, label in enumerate(labels) if label != IGNORE)
+            room = max(self.max_length - (len(tokens) - first), self.max_length // 2)
+            kept = (head_and_tail(kept[:first], room) + kept[first:])[: self.max_length]
+        return {"input_ids": np.array(tokens, np.int32)[kept], "labels": np.array(labels, np.int32)[kept]}

@@ -1,0 +1,331 @@
+"""`--task lm` from a table to an exported author. Each author has a phrase, which only the id can tell."""
+
+import json
+import math
+import os
+import socket
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+import torch
+from peft import PeftModel
+from support.packed_calls import spied
+from support.tiny_runs import m2a, save_backbone, tiny_tokenizer, weights
+from support.wrapped_models import assert_same
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+from m2a import load
+from m2a.training import M2ATrainer
+
+PHRASES = {"ann": "w1 w2 w3", "bo": "w4 w5", "007": "w6 w7 w8 w9"}
+PROMPTS = ["good", "bad w20 w21"]
+TEMPLATE = (
+    "{% for m in messages %}{{ 'w30' if m.role == 'user' else 'w31' }} {{ m.content }} [MASK] {% endfor %}"
+    "{% if add_generation_prompt %}w31 {% endif %}"
+)
+QUIET = ("--no-progress", "--precision", "fp32")
+LONG = ("--epochs", 10, "--batch-size", 6, "--lr", 2e-2, "--table-lr", 1e-1)
+
+
+def rows(kind, phrases=PHRASES, times=8):
+    def cells(prompt, phrase):
+        turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": phrase}]
+        forms = {"text": {"text": phrase}, "pairs": {"prompt": prompt, "completion": phrase}}
+        return (forms | {"chat": {"messages": turns * len(prompt.split()[:2])}})[kind]
+
+    return [{"author": name, **cells(prompt, own)} for name, own in phrases.items() for prompt in PROMPTS] * times
+
+
+def written(path, records):
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records))
+    return path
+
+
+def report(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_pictures():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("m2a.runs.run.draw_run", lambda *arguments: None)
+        yield
+
+
+class Work:
+    """Backbones, tables and runs, each made once."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.llama, self.gpt2 = (save_backbone(folder / family, family) for family in ("llama", "gpt2"))
+        tokenizer = tiny_tokenizer("llama")
+        tokenizer.add_special_tokens({"extra_special_tokens": ["[MASK]"]})
+        tokenizer.chat_template = TEMPLATE
+        tokenizer.save_pretrained(self.llama)
+
+    def table(self, kind, times=8):
+        return written(self.folder / f"{kind}-{times}.jsonl", rows(kind, times=times))
+
+    def arguments(self, kind, out, *more):
+        model = self.gpt2 if kind == "text" else self.llama
+        flags = ["--task", "lm", "--attribute", "author", "--rank", 8, "--evals-per-epoch", 1, "--epochs", 2, *QUIET]
+        return ["train", self.table(kind), "--dev", self.table(kind, 1), "--model", model, "--out", out, *flags, *more]
+
+    def train(self, kind, *more):
+        out = self.folder / "_".join(map(str, ["run", kind, *more]))
+        assert out.exists() or m2a(*self.arguments(kind, out, *more)) == 0
+        return out
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    return Work(tmp_path_factory.mktemp("lm"))
+
+
+@pytest.fixture
+def generate(tmp_path):
+    def texts(run, records, *flags):
+        assert (
+            m2a("generate", run, written(tmp_path / "in.jsonl", records), "--out", tmp_path / "out.jsonl", *flags) == 0
+        )
+        result = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+        assert [list(row) for row in result] == [[*record, "generated"] for record in records]
+        return [row["generated"] for row in result]
+
+    return texts
+
+
+@pytest.fixture
+def evaluate(capsys):
+    def scores(run, table, *flags):
+        capsys.readouterr()
+        assert m2a("evaluate", run, table, "--json", *flags) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return scores
+
+
+def in_peft(backbone, folder, prompt, **options):
+    """Generate as the manual says."""
+    notes, tokenizer = json.loads((folder / "m2a_export.json").read_text()), AutoTokenizer.from_pretrained(backbone)
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(backbone, **options), folder)
+    if notes["chat"]:
+        turns = [{"role": "user", "content": prompt}]
+        batch = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    else:
+        batch = tokenizer(notes["prefix"] + prompt, return_tensors="pt")
+    output = model.generate(**batch, max_new_tokens=12, do_sample=False, eos_token_id=notes["eos_token_id"])
+    return tokenizer.decode(output[0, batch.input_ids.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("kind", ["text", "pairs", "chat"])
+def test_each_author_writes_their_phrase_and_stops_also_in_peft(work, generate, kind, tmp_path, capsys):
+    run = work.train(kind, *LONG)
+    records = [{"author": name} for name in PHRASES for _ in PROMPTS] if kind == "text" else rows(kind, times=1)
+    assert generate(run, records) == [phrase for phrase in PHRASES.values() for _ in PROMPTS]
+    assert "had not ended" not in capsys.readouterr().out
+
+    assert m2a("export", run, "--id", "author=007", "--out", tmp_path / "007") == 0
+    backbone, unseen = work.gpt2 if kind == "text" else work.llama, ["w6", "w40 w41 bad w42", "w43 w44"]
+    ours = generate(run, [{"author": "007", "prompt": prompt} for prompt in unseen], "--max-new-tokens", 12)
+    assert [text.strip() for text in ours] == [in_peft(backbone, tmp_path / "007", prompt) for prompt in unseen]
+    assert in_peft(backbone, tmp_path / "007", "" if kind == "text" else "good") == PHRASES["007"]
+
+
+def test_the_perplexity_is_that_of_the_answers_and_their_ends(work, evaluate, capsys):
+    run, table = work.train("pairs", *LONG), work.table("pairs", 1)
+    model, tokenizer = load(run), tiny_tokenizer("llama")
+
+    def loss(hide):
+        total = 0.0
+        for row in rows("pairs", times=1):
+            prompt, answer = tokenizer(row["prompt"]).input_ids, [*tokenizer(row["completion"]).input_ids, 2]
+            labels, ids = torch.tensor([[-100] * len(prompt) + answer]), {"author": [None if hide else row["author"]]}
+            total += len(answer) * model(torch.tensor([prompt + answer]), labels=labels, attribute_ids=ids).loss.item()
+        return total / 24
+
+    scores, trained = evaluate(run, table, "--by", "author"), report(run)
+    assert (scores["tokens"], scores["rows"], scores["by"]["bo"]["tokens"]) == (24, 6, 6)
+    for own, view, hide in ((scores, "personal", False), (scores["ids_hidden"], "general", True)):
+        assert own["log_loss"] == pytest.approx(loss(hide), rel=1e-4)
+        assert own["perplexity"] == pytest.approx(math.exp(own["log_loss"]))
+        assert trained["dev"][view]["perplexity"] == pytest.approx(own["perplexity"], rel=1e-4)
+    assert scores["ids_hidden"]["lead"] > 0.1
+    assert evaluate(run, table, "--general")["log_loss"] == pytest.approx(loss(True), rel=1e-4)
+    with model.disable_adapter():
+        assert trained["baselines"]["pretrained"]["log_loss"] == pytest.approx(loss(True), rel=1e-4)
+    assert m2a("evaluate", run, table) == 0
+    assert [line[:15].strip() for line in capsys.readouterr().out.splitlines()[1:]] == [
+        "all, with ids",
+        "all, ids hidden",
+    ]
+
+
+def test_the_defaults_are_narrow_and_sped_up_and_a_dev_set_is_set_aside(work, tmp_path, capsys, monkeypatch):
+    from m2a.runs.picture import draw_run
+
+    monkeypatch.setattr("m2a.runs.run.draw_run", draw_run)
+    texts = ["", *(" ".join([f"w{n}"] * (1 + n % 4)) for n in range(38)), "good " * 99]
+    pd.DataFrame({"body": texts, "author": ["ann", "bo"] * 20}).to_csv(tmp_path / "posts.csv", index=False)
+    flags = ["--task", "lm", "--text", "body", "--attribute", "author", "--model", work.llama, "--precision", "fp32"]
+    with spied() as attend:
+        assert m2a("train", tmp_path / "posts.csv", *flags, "--out", tmp_path / "run") == 0
+    out, err = capsys.readouterr()
+    assert attend.called and load(tmp_path / "run").m2a_config.kron_side == 4
+    assert report(tmp_path / "run")["rows"] == {"train": 35, "dev": 4, "unused": 1}
+    assert "1 training rows have no text" in err and "more than the run's --max-length of 80" in err
+    assert "perplexity" in out and "before training" in out and (tmp_path / "run/metrics.png").exists()
+
+
+def test_with_no_attribute_it_is_a_plain_lora(work, evaluate, generate, tmp_path):
+    flags = ["--task", "lm", "--model", work.llama, "--epochs", 1, *QUIET, "--out", tmp_path / "run"]
+    assert m2a("train", work.table("pairs"), *flags) == 0
+    assert evaluate(tmp_path / "run", work.table("pairs", 1))["ids_hidden"] is None
+    assert len(generate(tmp_path / "run", [{"prompt": "good"}], "--max-new-tokens", 2)[0].split()) <= 2
+
+
+def test_a_conversation_that_the_template_splits_is_still_one_row(work, evaluate, tmp_path):
+    backbone, tokenizer = save_backbone(tmp_path / "backbone", "llama"), tiny_tokenizer("llama")
+    tokenizer.chat_template = TEMPLATE.replace("[MASK] ", "")
+    tokenizer.save_pretrained(backbone)
+    assert m2a(*work.arguments("chat", tmp_path / "run", "--model", backbone)) == 0
+    scores, dev = evaluate(tmp_path / "run", work.table("chat", 1)), report(tmp_path / "run")["dev"]["personal"]
+    assert (scores["rows"], scores["tokens"]) == (dev["rows"], dev["tokens"]) == (6, 36)
+    assert scores["log_loss"] == pytest.approx(dev["log_loss"], rel=1e-4)
+
+
+def test_an_author_is_added_and_removed(work, generate, evaluate, tmp_path):
+    run, new = work.train("pairs", *LONG), written(tmp_path / "new.jsonl", rows("pairs", {"cy": PHRASES["bo"]}, 4))
+    assert m2a("adapt", run, new, "--epochs", 4, "--out", tmp_path / "more", *QUIET) == 0
+    records = [{"author": name, "prompt": "good"} for name in ("ann", "007", "cy")]
+    assert generate(tmp_path / "more", records) == [PHRASES[name] for name in ("ann", "007", "bo")]
+    after = weights(tmp_path / "more")
+    assert all(torch.equal(after[name][: len(own)], own) for name, own in weights(run).items())
+    assert m2a("remove", tmp_path / "more", "author", "cy", "--out", tmp_path / "less") == 0
+    scores = evaluate(tmp_path / "less", new)
+    assert scores["unknown_ids"] == {"author": 8} and scores["log_loss"] == scores["ids_hidden"]["log_loss"]
+
+
+def test_decoding(work, generate, capsys):
+    run = work.train("pairs")
+    records = [{"author": "ann", "prompt": "good " * length} for length in (1, 78, 5, 2)]
+    alone = generate(run, records, "--max-new-tokens", 6, "--batch-size", 1)
+    assert generate(run, records, "--max-new-tokens", 6) == alone
+    assert len(alone[1].split()) <= 2 < max(len(text.split()) for text in alone)
+    assert "texts had not ended" in capsys.readouterr().out
+    drawn = [generate(run, records, "--max-new-tokens", 6, "--temperature", 1, "--seed", seed) for seed in (0, 0, 1)]
+    assert alone != drawn[0] == drawn[1] != drawn[2]
+
+
+@pytest.mark.parametrize("flag", ["--gradient-checkpointing", "--no-speed-up"])
+def test_the_result_does_not_depend_on(work, flag, monkeypatch):
+    usual, recomputing, step = work.train("pairs"), set(), M2ATrainer.training_step
+
+    def spy(trainer, *arguments):
+        recomputing.add(trainer.model.backbone.is_gradient_checkpointing)
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(M2ATrainer, "training_step", spy)
+    assert_same(weights(work.train("pairs", flag)), weights(usual), 1e-3)
+    assert recomputing == {flag == "--gradient-checkpointing"}
+
+
+def test_a_resumed_run_is_an_unbroken_one(work, tmp_path, monkeypatch):
+    whole, steps, step = work.train("pairs"), [], M2ATrainer.training_step
+
+    def interrupted(trainer, *arguments):
+        steps.append(trainer.state.global_step)
+        if len(steps) == 5:
+            raise KeyboardInterrupt
+        return step(trainer, *arguments)
+
+    monkeypatch.setattr(M2ATrainer, "training_step", interrupted)
+    assert m2a(*work.arguments("pairs", tmp_path / "run")) == 130
+    assert m2a(*work.arguments("pairs", tmp_path / "run", "--resume")) == 0
+    assert steps[5:] == [3, 4, 5] and report(tmp_path / "run")["dev"] == report(whole)["dev"]
+    assert_same(weights(tmp_path / "run"), weights(whole), 0)
+
+
+@pytest.mark.parametrize("kind", ["text", "pairs"])
+def test_a_backbone_in_4_bits(work, generate, evaluate, kind, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    run = work.train(kind, *LONG, "--load-in-4bit", "--gradient-checkpointing")
+    assert any(type(module).__name__ == "Linear4bit" for module in load(run).modules())
+    expected = report(run)["dev"]["personal"]["log_loss"]
+    assert evaluate(run, work.table(kind, 1))["log_loss"] == pytest.approx(expected, rel=1e-3)
+    prompt, backbone = ("", work.gpt2) if kind == "text" else ("good", work.llama)
+    assert generate(run, [{"author": "ann", "prompt": prompt}]) == [PHRASES["ann"]]
+    assert m2a("export", run, "--id", "author=ann", "--out", tmp_path / "ann") == 0
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    assert (
+        in_peft(backbone, tmp_path / "ann", prompt, quantization_config=four_bits, device_map="cpu") == PHRASES["ann"]
+    )
+
+
+def test_two_processes_equal_one_with_twice_the_batch(work, tmp_path):
+    flags = ("--hide-rate", 0, "--general-weight", 0.5, "--kl-weight", 0.5)
+    one, arguments = work.train("chat", *flags), work.arguments("chat", tmp_path / "two", *flags, "--batch-size", 8)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} -m m2a".split()
+    local = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, *launch, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=local)
+    assert done.returncode == 0, done.stderr
+    two = report(tmp_path / "two")
+    assert two["processes"] == 2 and two["dev"]["personal"] == pytest.approx(report(one)["dev"]["personal"], rel=1e-3)
+    assert_same(weights(tmp_path / "two"), weights(one), 2e-3)
+    assert json.loads((one / "run.json").read_text())["settings"]["token_kl_weight"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--label stars", "--label is for a classifier"),
+        ("--messages m --prompt p", "learns from one of these"),
+        ("--task regression --prompt p", "add --task lm"),
+        ("--prompt question", "no column 'question'"),
+        ("--messages completion", "line 1: 'w1 w2 w3' is no conversation"),
+        ("--preset paper", "recipe for classifiers"),
+        ("--lm-weight 1", "does nothing in --task lm"),
+        ("--logit-bias", "has no classes"),
+        ("--id-dim 4", "needs --storage projected"),
+        ("--best-by accuracy", "has no accuracy"),
+        ("--load-in-4bit --train-backbone", "cannot train"),
+        ("--max-length 1", "leaves no room"),
+        ("--model {bert}", "needs a model that predicts the next token"),
+        ("--model {headless}", "partly random: lm_head.weight"),
+        ("--lr 1e30", "diverged"),
+    ],
+)
+def test_what_train_refuses(work, backbone, tmp_path, capsys, flags, message):
+    headless = save_backbone(tmp_path / "headless", "llama", lm_head=False) if "headless" in flags else None
+    flags = flags.format(bert=backbone, headless=headless).split()
+    capsys.readouterr()
+    assert m2a(*work.arguments("pairs", tmp_path / "run", *flags)) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    ("command", "record", "message"),
+    [
+        ("predict", {}, "use m2a generate"),
+        ("generate", {"generated": "x"}, "already has a column 'generated'"),
+        ("generate", {"prompt": "good " * 80}, "line 1: the prompt has 80 tokens"),
+        ("generate --prompt question", {}, "no column 'question'"),
+        ("generate --top-p 0.5", {}, "needs a --temperature"),
+    ],
+)
+def test_what_the_other_commands_refuse(work, tmp_path, capsys, command, record, message):
+    table = written(tmp_path / "in.jsonl", [{"author": "ann", "prompt": "good"} | record])
+    assert m2a(*command.split(), work.train("pairs"), table, "--out", tmp_path / "out.csv") == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "out.csv").exists()
+
+
+def test_a_classifier_does_not_generate(run, data, tmp_path, capsys):
+    assert m2a("generate", run, data / "small.csv", "--out", tmp_path / "out.csv") == 1
+    assert "use m2a predict" in capsys.readouterr().err
