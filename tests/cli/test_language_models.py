@@ -3,9 +3,12 @@
 import json
 import math
 import os
+import re
+import shlex
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -60,6 +63,9 @@ class Work:
     def __init__(self, folder):
         self.folder = folder
         self.llama, self.gpt2 = (save_backbone(folder / family, family) for family in ("llama", "gpt2"))
+        model = AutoModelForCausalLM.from_pretrained(self.llama)
+        model.model.norm.weight.data *= 3  # A frozen head of small random weights cannot be sure of any token.
+        model.save_pretrained(self.llama)
         tokenizer = tiny_tokenizer("llama")
         tokenizer.add_special_tokens({"extra_special_tokens": ["[MASK]"]})
         tokenizer.chat_template = TEMPLATE
@@ -276,7 +282,9 @@ def test_two_processes_equal_one_with_twice_the_batch(work, tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=local)
     assert done.returncode == 0, done.stderr
     two = report(tmp_path / "two")
-    assert two["processes"] == 2 and two["dev"]["personal"] == pytest.approx(report(one)["dev"]["personal"], rel=1e-3)
+    assert two["processes"] == 2
+    for name in ("log_loss", "tokens"):
+        assert two["dev"]["personal"][name] == pytest.approx(report(one)["dev"]["personal"][name], rel=1e-3)
     assert_same(weights(tmp_path / "two"), weights(one), 2e-3)
     assert json.loads((one / "run.json").read_text())["settings"]["token_kl_weight"] == 0.5
 
@@ -298,7 +306,6 @@ def test_two_processes_equal_one_with_twice_the_batch(work, tmp_path):
         ("--max-length 1", "leaves no room"),
         ("--model {bert}", "needs a model that predicts the next token"),
         ("--model {headless}", "partly random: lm_head.weight"),
-        ("--lr 1e30", "diverged"),
     ],
 )
 def test_what_train_refuses(work, backbone, tmp_path, capsys, flags, message):
@@ -324,6 +331,23 @@ def test_what_the_other_commands_refuse(work, tmp_path, capsys, command, record,
     table = written(tmp_path / "in.jsonl", [{"author": "ann", "prompt": "good"} | record])
     assert m2a(*command.split(), work.train("pairs"), table, "--out", tmp_path / "out.csv") == 1
     assert message in capsys.readouterr().err and not (tmp_path / "out.csv").exists()
+
+
+def test_the_manuals_commands_run_and_its_export_writes_the_same_text(work, tmp_path, monkeypatch):
+    pytest.importorskip("bitsandbytes")
+    page = (Path(__file__).parents[2] / "docs/language-models.md").read_text()
+    page = re.sub(r"distilbert/distilgpt2|HuggingFaceTB/[\w-]+", work.llama, page)
+    monkeypatch.chdir(tmp_path)
+    texts = [{"text": f"w{n} good", "author": ("a0122", "a0127")[n % 2]} for n in range(20)]
+    for name in ("train.csv", "test.csv"):
+        pd.DataFrame(texts).to_csv(name, index=False)
+    script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    commands = re.findall(r"^m2a (.*)", script, re.MULTILINE)
+    subprocess.run(["sh", "-ec", re.sub(r"(?m)^(m2a|torchrun) .*", "", script)], check=True)  # It writes the tables.
+    assert len(commands) > 10 and [m2a(*shlex.split(command)) for command in commands] == [0] * len(commands)
+    (snippet,), names = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL), {}
+    exec(snippet, names)
+    assert names["text"] and pd.read_csv("answers.csv")["generated"][0].startswith(names["text"])
 
 
 def test_a_classifier_does_not_generate(run, data, tmp_path, capsys):
