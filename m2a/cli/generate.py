@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     source = f"after the prompts in {found[0]!r}" if found else f"with no prompt, as there is no column {names[0]!r}"
     print(f"Wrote {len(table)} rows to {args.out}, {source}.")
     if result.unfinished:
-        print(f"{result.unfinished} texts had not ended at --max-new-tokens, or at the backbone's longest input.")
+        hint = "" if decoding.temperature else " If they repeat themselves, try --temperature 0.8."
+        print(f"{result.unfinished} texts had not ended at --max-new-tokens, or at the backbone's longest input.{hint}")
     for note in options.unknown_notes(result.unknown_ids):
         print(note)
     return 0

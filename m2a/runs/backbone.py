@@ -118,8 +118,9 @@ def load_language_model(model: str, dtype: torch.dtype, *, in_4bit: bool = False
     if in_4bit:  # Weights are quantised where they will stay.
         device = int(os.environ.get("LOCAL_RANK", "0")) if torch.cuda.is_available() else "cpu"
         options = {"quantization_config": four_bits(dtype), "device_map": {"": device}}
+    loader: Any = AutoModelForCausalLM
     try:
-        backbone, loading = AutoModelForCausalLM.from_pretrained(
+        backbone, loading = loader.from_pretrained(
             model, ignore_mismatched_sizes=True, use_safetensors=True, dtype=dtype, output_loading_info=True, **options
         )
     except Exception as error:

@@ -10,7 +10,7 @@ import threading
 
 import pytest
 from support.file_operations import failing, kills, restore, snapshot
-from support.tiny_runs import m2a, reviews, train_arguments
+from support.tiny_runs import m2a, reviews, save_backbone, train_arguments
 
 from m2a import cli
 from m2a.data.writing import locked, read_whole, replacing_files
@@ -54,8 +54,16 @@ def old(run, request, tmp_path):
     return snapshot(tmp_path / "general") | {"tokenizer": None} | OWN
 
 
+@pytest.fixture(scope="module")
+def writer(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("writer")
+    flags = ["--task", "lm", "--model", save_backbone(folder / "gpt2", "gpt2"), "--epochs", 0.1, "--no-speed-up"]
+    assert m2a("train", data / "small.csv", *flags, "--out", folder / "run") == 0
+    return folder / "run"
+
+
 @pytest.fixture
-def commands(run, backbone, tmp_path):
+def commands(run, writer, backbone, tmp_path):
     """Each takes a folder that holds a run, or an export, and changes it."""
     table, new = tmp_path / "table.csv", tmp_path / "new.csv"
     reviews(17).to_csv(table, index=False)
@@ -71,6 +79,7 @@ def commands(run, backbone, tmp_path):
         "remove": lambda folder: m2a("remove", folder, "user", "7", "--out", folder, "--overwrite"),
         "export": lambda folder: m2a("export", run, "--id", "user=7", "--out", folder, "--overwrite"),
         "predict": lambda folder: m2a("predict", run, new, "--out", folder / "out.csv", *quiet),
+        "generate": lambda folder: m2a("generate", writer, new, "--max-new-tokens", 1, "--out", folder / "out.csv"),
     }
 
 
@@ -91,14 +100,15 @@ def leftovers(folder):
     return [path for path in folder.rglob("*") if re.search("^[.]|partial", path.name) and "lock" not in path.name]
 
 
-@pytest.mark.parametrize("name", ["train", "adapt", "remove", "export", "predict"])
+@pytest.mark.parametrize("name", ["train", "adapt", "remove", "export", "predict", "generate"])
 def test_a_kill_or_a_failed_write_at_each_operation(name, commands, old, tmp_path, capsys):
     command, folder = commands[name], restore(old, tmp_path / "unbroken")
     before = result(folder)
     operations, states = kills(folder, lambda: command(folder))
     after = result(folder)
     assert before != after and not list(folder.rglob(".*")) and not (folder / "m2a-checkpoints").exists()
-    assert all(after[file] == [content] for file, content in OWN.items() if (name, file) != ("predict", "out.csv"))
+    replaced = "out.csv" if name in ("predict", "generate") else None
+    assert all(after[file] == [content] for file, content in OWN.items() if file != replaced)
 
     outcomes, resumed = [], []
     for number, state in enumerate(states):

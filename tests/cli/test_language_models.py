@@ -238,6 +238,33 @@ def test_the_result_does_not_depend_on(work, flag, monkeypatch):
     assert recomputing == {flag == "--gradient-checkpointing"}
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--storage projected --id-dim 4 --multi-valued author",
+        "--fine-kind lora --fine-rank 2 --separation-epochs 1",
+        pytest.param("--train-backbone --accumulate 2", marks=pytest.mark.exhaustive),
+        pytest.param("--precision bf16", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_other_settings_save_the_model_that_was_scored(work, evaluate, generate, flags):
+    run = work.train("pairs", "--lr", 2e-2, *flags.split())
+    scores, dev = evaluate(run, work.table("pairs", 1)), report(run)["dev"]
+    tolerance = 3e-2 if "bf16" in flags else 1e-4
+    assert scores["log_loss"] == pytest.approx(dev["personal"]["log_loss"], rel=tolerance)
+    assert scores["ids_hidden"]["log_loss"] == pytest.approx(dev["general"]["log_loss"], rel=tolerance)
+    records = rows("pairs", times=1)
+    assert generate(run, records, "--max-new-tokens", 3) == generate(
+        run, records, "--max-new-tokens", 3, "--batch-size", 1
+    )
+
+
+def test_a_table_with_two_kinds_of_text_says_which_is_learned(work, tmp_path, capsys):
+    table = written(tmp_path / "both.jsonl", [a | b for a, b in zip(rows("text"), rows("chat"), strict=True)])
+    assert m2a("train", table, "--task", "lm", "--model", work.llama, "--epochs", 0.1, "--out", tmp_path / "run") == 0
+    assert "learning from column 'text', and not from 'messages'" in capsys.readouterr().err
+
+
 def test_a_resumed_run_is_an_unbroken_one(work, tmp_path, monkeypatch):
     whole, steps, step = work.train("pairs"), [], M2ATrainer.training_step
 
@@ -347,7 +374,7 @@ def test_the_manuals_commands_run_and_its_export_writes_the_same_text(work, tmp_
     assert len(commands) > 10 and [m2a(*shlex.split(command)) for command in commands] == [0] * len(commands)
     (snippet,), names = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL), {}
     exec(snippet, names)
-    assert names["text"] and pd.read_csv("answers.csv")["generated"][0].startswith(names["text"])
+    assert names["text"] and names["text"] == pd.read_csv("likeliest.csv")["generated"][0]
 
 
 def test_a_classifier_does_not_generate(run, data, tmp_path, capsys):
