@@ -22,7 +22,6 @@ _USUAL_TEXTS: dict[tuple[str, ...], dict[str, Any]] = {
 }
 _ESSENTIALS = (
     *("text", "label", "attribute", "dev", "split_by", "out", "overwrite", "resume"),
-    *("prompt", "completion", "messages"),
     *("model", "task", "max_length", "epochs", "batch_size"),
 )
 

@@ -24,7 +24,7 @@ def shortened(name: str) -> str:
 
 def kept_evaluation(report: dict[str, Any], view: str) -> dict[str, Any]:
     """Return the entry of `history` that scored the saved model. Separation can move the general view further on."""
-    loss = "rmse" if report["dev"][view]["log_loss"] is None else "log_loss"
+    loss = "log_loss" if report["classes"] or "perplexity" in report["dev"][view] else "rmse"
     best = report.get("best_step")
     entries = [entry for entry in report["history"] if view in entry and (not best or entry.get("step", best) == best)]
     return min(entries, key=lambda entry: abs(entry[view][loss] - report["dev"][view][loss]))

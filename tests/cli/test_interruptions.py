@@ -27,7 +27,7 @@ OWN = {"notes.txt": b"mine", "tokenizer/notes.txt": b"mine too", "out.csv": b"ol
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     """These tests run some hundreds of commands, so what is slow and changes no file is left out or done once."""
-    monkeypatch.setattr("m2a.runs.run.score", lambda *_: dict.fromkeys(SCORES))
+    monkeypatch.setattr("m2a.runs.run.score", lambda *_: dict.fromkeys(SCORES) | {"rows": 1})
     monkeypatch.setattr("m2a.runs.fit.dev_results", lambda *_: {})
     monkeypatch.setattr("m2a.cli.summary.training_summary", lambda *_, **__: "")
     monkeypatch.setattr("gc.collect", lambda *_: 0)
