@@ -49,7 +49,7 @@ def test_the_short_help_has_the_essentials_and_the_long_one_all(capsys):
     for flag in ("--help", "--help-all"):
         with pytest.raises(SystemExit, match="0"):
             m2a("train", flag)
-        shown.append(set(re.findall(r"^  (--[a-z-]+)", capsys.readouterr().out, re.MULTILINE)))
+        shown.append(set(re.findall(r"^  (--[a-z0-9-]+)", capsys.readouterr().out, re.MULTILINE)))
     assert {"--attribute", "--split-by", "--help-all"} < shown[0] < shown[1] and len(shown[0]) < 15
     assert {f"--{name.replace('_', '-')}" for name in Settings().flat()} - shown[1] == {"--token-kl-weight"}
 
