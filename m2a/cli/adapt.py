@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> int:
         from m2a.runs.adapt import adapt_run
 
         trained = options.load_run(args)
-        table = read_rows(args.data, trained.columns.all, encoding=args.encoding, part="train")
+        writes = trained.settings.task == "lm"
+        table = read_rows(args.data, trained.columns.all, encoding=args.encoding, part="train", keep_spaces=writes)
         changes = flags.given(args, Settings())
         changes.pop("model", None)  # This flag says where the run's own backbone is.
         reader = options.with_separator(trained, args.list_separator)

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
     trained, hidden = options.load_for_prediction(args)
     needed = [name for name in trained.columns.all if name not in hidden] + ([args.by] if args.by else [])
-    table = read_rows(args.data, needed, encoding=args.encoding)
+    table = read_rows(args.data, needed, encoding=args.encoding, keep_spaces=trained.settings.task == "lm")
     result = trained.evaluate(table, hide=hidden, by=args.by, progress=args.progress)
     if args.json:
         print(as_json(result))

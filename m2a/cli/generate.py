@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     names = [args.prompt] if args.prompt else prompt_columns(trained)
     choices: list[tuple[str, ...]] = [(name,) for name in names]
     choices += [()] if trained.is_plain and not args.prompt else []
-    table, found = read_either(args.data, choices, ids, encoding=args.encoding)
+    table, found = read_either(args.data, choices, ids, encoding=args.encoding, keep_spaces=True)
     options.refuse_columns(table, args.data, [COLUMN])
     check_output(table, args.out, [COLUMN])
     result = generate(trained, table, found[0] if found else None, decoding, hide=hidden, progress=args.progress)

@@ -129,8 +129,9 @@ def _train(args: argparse.Namespace, columns: Columns, settings: Settings) -> di
     from m2a.data.corpora import read_either, read_rows
     from m2a.data.splits import set_aside_in_each
 
+    reading: dict[str, Any] = {"encoding": args.encoding, "keep_spaces": settings.task == "lm"}
     if settings.task == "lm" and columns.texts == (Columns.text,) and not columns.chat:
-        train, found = read_either(args.data, [*_USUAL_TEXTS], columns.attributes, encoding=args.encoding, part="train")
+        train, found = read_either(args.data, [*_USUAL_TEXTS], columns.attributes, part="train", **reading)
         columns = replace(columns, **_USUAL_TEXTS[found])
         for other in _USUAL_TEXTS:
             if other != found and count_found(other, train.columns) == len(other):
@@ -139,12 +140,12 @@ def _train(args: argparse.Namespace, columns: Columns, settings: Settings) -> di
                     "learning from column %r, and not from %r; for that, give --%s %s", found[0], *[flag] * 3
                 )
     else:
-        train = read_rows(args.data, columns.all, encoding=args.encoding, part="train")
+        train = read_rows(args.data, columns.all, part="train", **reading)
     dev = unlabelled = None
     if args.dev is not None:
         if args.dev.is_dir():
             raise ValueError(f"--dev {args.dev} is a folder; FDU-MTL has no dev files, so leave --dev out")
-        dev = read_rows(args.dev, columns.all, encoding=args.encoding)
+        dev = read_rows(args.dev, columns.all, **reading)
     elif args.data.is_dir() and settings.split_by is None:
         aside = set_aside_in_each(train["domain"].tolist(), train["text"].tolist(), FDU_DEV_ROWS, seed=settings.seed)
         train, dev = train[~aside], train[aside]

@@ -50,9 +50,31 @@ def conversations(table: pd.DataFrame, column: str) -> Iterator[Messages]:
         yield messages
 
 
+def holds_conversations(table: pd.DataFrame, column: str) -> bool:
+    """Tell whether every cell that is filled is a list of messages, be they in our format or in ShareGPT's."""
+
+    def is_one(cell: str) -> bool:
+        items = as_items(cell)
+        return items is not None and all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items)
+
+    filled = [cell for cell in map(str.strip, verbatim(table, column)) if cell not in ("", "[]")]
+    return bool(filled) and all(map(is_one, filled))
+
+
+def plain_texts(table: pd.DataFrame, column: str) -> list[str]:
+    """Return a column's texts. Conversations are refused, or a model would read and write their JSON."""
+    if holds_conversations(table, column):
+        raise ValueError(
+            f"{table.attrs.get('source', 'the table')}: column {column!r} holds lists of messages, where plain text "
+            "is expected; put each whole conversation in one cell, and train with --messages COLUMN"
+        )
+    return verbatim(table, column)
+
+
 def answers_in(messages: Messages) -> list[int]:
-    """Return the places of the assistant's messages. A greeting that opens the conversation answers nothing."""
-    return [number for number, message in enumerate(messages) if number and message["role"] == "assistant"]
+    """Return the places of the assistant's messages, but for an opening greeting and those with a `weight` of 0."""
+    later = enumerate(messages[1:], 1)
+    return [number for number, message in later if message["role"] == "assistant" and message.get("weight") != 0]
 
 
 class ChatEncoder:
@@ -101,7 +123,7 @@ class ChatEncoder:
             context, own = self._tokens(asked), self._tokens(whole)
             first = len(context)
             # The prompt's last token may have merged with the answer's first, which it cannot in generation.
-            answer = own[first:] if own[:first] == context else self._tokens(whole[len(asked) :])
+            answer = own[first:] if own[:first] == context else next(self.encoder.continuations([whole[len(asked) :]]))
             if self.end in answer:  # The model stops there, so it never writes the line break that follows.
                 answer = answer[: len(answer) - 1 - answer[::-1].index(self.end)]
             if context[: len(tokens)] != tokens:

@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from m2a.data.files import read_lines
 from m2a.data.limits import MAX_CELL_CHARACTERS
 from m2a.data.tables import MissingColumnError, find_column, make_table, read_table
+
+# The number of a table's first row, if its header is the file's first.
+_BELOW_THE_TOP = 2
 
 
 def read_fdu_mtl(folder: str | Path, part: str, *, encoding: str = "utf-8") -> pd.DataFrame:
@@ -53,7 +57,12 @@ def read_tang(path: str | Path, *, encoding: str = "utf-8") -> pd.DataFrame:
 
 
 def read_rows(
-    path: str | Path, columns: Sequence[str] = (), *, encoding: str = "utf-8", part: str = "test"
+    path: str | Path,
+    columns: Sequence[str] = (),
+    *,
+    encoding: str = "utf-8",
+    part: str = "test",
+    keep_spaces: bool = False,
 ) -> pd.DataFrame:
     """Read an FDU-MTL folder's `part`, a Tang file (`.ss`) or an ordinary table."""
     path = Path(path)
@@ -64,20 +73,29 @@ def read_rows(
     elif path.name.lower().removesuffix(".gz").endswith(".ss"):
         table = read_tang(path, encoding=encoding)
     else:
-        return read_table(path, columns, encoding=encoding)
+        return read_table(path, columns, encoding=encoding, keep_spaces=keep_spaces)
     for name in columns:
         find_column(table, name)
     return table
 
 
 def read_either(
-    path: str | Path, choices: Sequence[tuple[str, ...]], columns: Sequence[str], **options: str
+    path: str | Path, choices: Sequence[tuple[str, ...]], columns: Sequence[str], **options: Any
 ) -> tuple[pd.DataFrame, tuple[str, ...]]:
-    """Return the rows, and the first of `choices` that they have beside `columns`. `options` are `read_rows`'s."""
+    """Return the rows, and the first of `choices` that they have beside `columns`. `options` are `read_rows`'s.
+
+    A row with a cell such as "text" passes for a header below a title, so the highest header wins. An empty choice is
+    the last resort.
+    """
+    found: list[tuple[pd.DataFrame, tuple[str, ...]]] = []
     errors = []
     for choice in choices:
+        if found and (not choice or found[-1][0].index[0] <= _BELOW_THE_TOP):
+            break
         try:
-            return read_rows(path, (*columns, *choice), **options), choice
+            found.append((read_rows(path, (*columns, *choice), **options), choice))
         except MissingColumnError as error:
             errors.append(error)
-    raise errors[0]
+    if not found:
+        raise errors[0]
+    return min(found, key=lambda each: each[0].index[0])

@@ -11,6 +11,7 @@ from m2a.data.limits import MAX_COLUMNS, MAX_LINE_CHARACTERS, FileError, check_w
 
 SEPARATORS = ",;\t|"
 _SEARCHED_CHARACTERS = 1_000_000
+Record = tuple[int, list[str]]
 
 
 def _find_header(lines: list[str], columns: Sequence[str], usual: str) -> tuple[int, str]:
@@ -43,7 +44,15 @@ def _unquoted(cell: str) -> str:
     return cell
 
 
-def _records(path: Path, lines: list[str], start: int, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _with_spaces(row: list[str], lines: list[str], separator: str) -> list[str]:
+    """Give a record's unquoted cells their leading spaces back. Spaces before a quote stay out."""
+    literal = next(csv.reader(lines, delimiter=separator))
+    if len(literal) != len(row):
+        return row
+    return [own if own.lstrip(" ") == cell else cell for cell, own in zip(row, literal, strict=True)]
+
+
+def _records(path: Path, lines: list[str], start: int, separator: str, keep_spaces: bool) -> Iterator[Record]:
     """Yield each record with the number of its first line."""
     tabs = lines[start].count("\t") if separator == "\t" else 0
     if tabs and all(line.count("\t") == tabs for line in islice(lines, start, None) if line.strip()):
@@ -55,19 +64,21 @@ def _records(path: Path, lines: list[str], start: int, separator: str) -> Iterat
     number = start + 1
     try:
         for row in reader:
-            yield number, row
-            number = start + reader.line_num + 1
+            end = start + reader.line_num
+            yield number, _with_spaces(row, lines[number - 1 : end], separator) if keep_spaces else row
+            number = end + 1
     except csv.Error as error:
         raise FileError(
             f"{path}, line {number}: a cell's quotes do not pair up ({error}); quote it and double those inside"
         ) from None
 
 
-def read_delimited(path: Path, columns: Sequence[str], encoding: str) -> tuple[list[str], Rows]:
+def read_delimited(path: Path, columns: Sequence[str], encoding: str, keep_spaces: bool) -> tuple[list[str], Rows]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = list(read_lines(path, encoding)) or [""]
     start, separator = _find_header(lines, columns, "\t" if table_format(path) == "tsv" else ",")
-    records = _records(path, lines, start, separator)
+    # A header with spaces after its separators shows that they are only layout.
+    records = _records(path, lines, start, separator, keep_spaces and f"{separator} " not in lines[start])
     names = next(records)[1]
     check_width(len(names), path)
     if not (header := header_of(names)):

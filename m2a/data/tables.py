@@ -103,7 +103,7 @@ def from_frame(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     return make_table(enumerate(rows, 1), [str(column) for column in frame.columns], name, "row")
 
 
-def _read(path: Path, kind: str, columns: Sequence[str], encoding: str) -> tuple[list[str], Rows]:
+def _read(path: Path, kind: str, columns: Sequence[str], encoding: str, keep_spaces: bool) -> tuple[list[str], Rows]:
     if kind == "parquet":
         from m2a.data.parquet import read_parquet
 
@@ -116,20 +116,23 @@ def _read(path: Path, kind: str, columns: Sequence[str], encoding: str) -> tuple
         return read_json_array(path, columns, encoding)
     if kind == "jsonl":
         return read_json_lines(path, columns, encoding)
-    return read_delimited(path, columns, encoding)
+    return read_delimited(path, columns, encoding, keep_spaces)
 
 
-def read_table(path: str | Path, columns: Sequence[str] = (), *, encoding: str = "utf-8") -> pd.DataFrame:
+def read_table(
+    path: str | Path, columns: Sequence[str] = (), *, encoding: str = "utf-8", keep_spaces: bool = False
+) -> pd.DataFrame:
     """Return all of a file's columns as text, with "" for an empty cell. Only wholly empty rows are left out.
 
     Args:
         columns: Names that must exist. They also tell the header from a title above it, and settle the separator or
             the sheet.
+        keep_spaces: In CSV, an unquoted cell keeps the spaces that it starts with, as pandas and spreadsheets mean it.
     """
     path = Path(path)
     kind = table_format(path)
     with parsing(path, _EXPECTED.get(kind, f"a {kind.upper()} file")):
-        header, rows = _read(path, kind, columns, encoding)
+        header, rows = _read(path, kind, columns, encoding, keep_spaces)
         for name in columns if header else ():
             _find(header, name, path)
         unit = "line" if kind in ("csv", "tsv", "jsonl") else "row"

@@ -20,6 +20,7 @@ class TextEncoder:
     Attributes:
         opening: What the tokenizer itself puts before every text. It may be nothing.
         start: The same, or else a token from which a text's first word can be predicted.
+        line_break: The tokens of one. What follows them is read as a text's middle, and not as its start.
         shortened: How many examples so far were too long.
     """
 
@@ -31,6 +32,7 @@ class TextEncoder:
         probe = tokenizer("a", return_special_tokens_mask=True)
         self.opening: Tokens = probe["input_ids"][: len(list(takewhile(bool, probe["special_tokens_mask"])))]
         self.start = self.opening or [self.end if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+        self.line_break = next(self.tokens(["\n"]))
         if max_length < (shortest := 2 * len(self.start)):
             raise ValueError(f"--max-length {max_length} leaves no room for text; it must be at least {shortest}")
 
@@ -38,6 +40,12 @@ class TextEncoder:
         """Yield each text's own tokens, with none added."""
         for part in in_parts([len(text) for text in texts]):
             yield from self.tokenizer(list(texts[part]), add_special_tokens=False, verbose=False)["input_ids"]
+
+    def continuations(self, texts: Sequence[str]) -> Iterator[Tokens]:
+        """Yield the tokens of texts that follow others. SentencePiece would put a space before one that stood alone."""
+        skipped = len(self.line_break)
+        for text, own in zip(texts, self.tokens([f"\n{text}" for text in texts]), strict=True):
+            yield own[skipped:] if own[:skipped] == self.line_break else next(self.tokens([text]))
 
     def prompts(self, texts: Sequence[str]) -> Iterator[Tokens]:
         """Yield prompts as the tokenizer gives them to anyone who serves the model."""

@@ -10,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
-from m2a.data.chats import at_row, conversations
+from m2a.data.chats import at_row, conversations, holds_conversations, plain_texts
 from m2a.data.headers import column_key
 from m2a.data.tables import place, verbatim
 from m2a.data.texts import Tokens
@@ -39,7 +39,7 @@ def prompt_columns(run: LanguageRun) -> list[str]:
 def _chat_prompts(run: LanguageRun, table: pd.DataFrame, column: str) -> Iterator[Tokens]:
     chats = (
         conversations(table, column)
-        if column_key(column) == column_key(run.columns.text)
+        if column_key(column) == column_key(run.columns.text) or holds_conversations(table, column)
         else ([{"role": "user", "content": cell}] if cell.strip() else [] for cell in verbatim(table, column))
     )
     for row, messages in enumerate(chats):
@@ -55,7 +55,7 @@ def _chat_prompts(run: LanguageRun, table: pd.DataFrame, column: str) -> Iterato
 def _prompts(run: LanguageRun, table: pd.DataFrame, column: str | None) -> list[Tokens]:
     if column is not None and run.columns.chat:
         return list(_chat_prompts(run, table, column))
-    texts, encoder = [""] * len(table) if column is None else verbatim(table, column), run.encoder
+    texts, encoder = [""] * len(table) if column is None else plain_texts(table, column), run.encoder
     return [encoder.start + own for own in encoder.tokens(texts)] if run.is_plain else list(encoder.prompts(texts))
 
 
@@ -88,7 +88,7 @@ def _text(run: LanguageRun, prompt: Tokens, new: Tokens) -> str:
         return str(run.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     # Some tokenizers drop the space before a first word, which a continuation needs.
-    before = prompt if run.is_plain else []
+    before = prompt if run.is_plain else [] if run.columns.chat else run.encoder.line_break
     return decoded(before + new).removeprefix(decoded(before))
 
 

@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from m2a.data.chats import ChatEncoder, at_row, conversations
+from m2a.data.chats import ChatEncoder, at_row, conversations, plain_texts
 from m2a.data.labels import is_labelled
-from m2a.data.tables import verbatim
 from m2a.data.texts import Example, TextEncoder
 from m2a.runs.metrics import text_lead, text_score
 from m2a.runs.run import Run
@@ -54,9 +53,13 @@ class LanguageRun(Run):
                     examples = list(chat.examples(messages))
                 yield examples
             return
-        prompts = encoder.prompts(verbatim(table, columns.prompt)) if columns.prompt else [encoder.start] * len(table)
+        texts = plain_texts(table, columns.text)
+        if columns.prompt is None:
+            yield from ([encoder.answered(encoder.start, own)] for own in encoder.tokens(texts))
+            return
         # Apart, because in generation the model gets the prompt's tokens alone.
-        for prompt, answer in zip(prompts, encoder.tokens(verbatim(table, columns.text)), strict=True):
+        prompts = encoder.prompts(plain_texts(table, columns.prompt))
+        for prompt, answer in zip(prompts, encoder.continuations(texts), strict=True):
             yield [encoder.answered(prompt, answer)]
 
     def rows(self, table: pd.DataFrame, ids: np.ndarray, targets: np.ndarray | None = None) -> list[dict[str, Any]]:

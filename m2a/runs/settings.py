@@ -214,11 +214,9 @@ def refuse_idle(settings: Settings, given: Collection[str], lacking: str | None)
     if settings.task == "lm":
         if "id_dim" in given and settings.storage == "table":
             raise ValueError("--id-dim is the size of an id's embedding, so it needs --storage projected")
-        for name in ("lm_weight", "lm_rows", "mask_rate", "temperature"):
+        for name in ("lm_weight", "lm_rows", "mask_rate", "temperature", "bias_lr"):
             if name in given:
-                raise ValueError(
-                    f"--{name.replace('_', '-')} shapes a classifier's loss, and does nothing in --task lm"
-                )
+                raise ValueError(f"--{name.replace('_', '-')} is for a classifier, and does nothing in --task lm")
     if side and lora:
         raise ValueError("--kron-side shapes a Kronecker product, and --fine-kind lora has none; use --fine-rank")
 

@@ -5,21 +5,24 @@ import math
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
 import torch
 from peft import PeftModel
 from support.packed_calls import spied
-from support.tiny_runs import m2a, save_backbone, tiny_tokenizer, weights
+from support.tiny_runs import m2a, save_backbone, spelling_tokenizer, tiny_tokenizer, weights
 from support.wrapped_models import assert_same
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from m2a import load
+from m2a.data.chats import ChatEncoder
 from m2a.training import M2ATrainer
 
 PHRASES = {"ann": "w1 w2 w3", "bo": "w4 w5", "007": "w6 w7 w8 w9"}
@@ -265,6 +268,32 @@ def test_a_table_with_two_kinds_of_text_says_which_is_learned(work, tmp_path, ca
     assert "learning from column 'text', and not from 'messages'" in capsys.readouterr().err
 
 
+def test_prompts_that_are_messages_are_answered_as_such(work, generate):
+    records = [{"author": name, "prompt": [{"role": "user", "content": "good"}]} for name in PHRASES]
+    with mock.patch.object(ChatEncoder, "prompt", autospec=True, side_effect=ChatEncoder.prompt) as asked:
+        assert generate(work.train("chat", *LONG), records) == list(PHRASES.values())
+    assert [call.args[1] for call in asked.call_args_list] == [record["prompt"] for record in records]
+
+
+def test_messages_are_not_learned_as_their_json(work, tmp_path, capsys):
+    chats = [row["messages"] for row in rows("chat", times=1)]
+    table = written(tmp_path / "in.jsonl", [{"prompt": own[:1], "completion": own[1:2]} for own in chats])
+    assert m2a("train", table, "--task", "lm", "--model", work.llama, "--out", tmp_path / "run") == 1
+    assert "train with --messages" in capsys.readouterr().err
+
+
+def test_a_completion_keeps_its_first_space_from_a_csv_file_to_the_generated_text(work, generate, evaluate, tmp_path):
+    backbone, table = shutil.copytree(work.llama, tmp_path / "backbone"), tmp_path / "pairs.csv"
+    spelling_tokenizer().save_pretrained(backbone)
+    endings = {"ann": " b", "bo": "c"}
+    records = [{"author": name, "prompt": "a", "completion": own} for name, own in endings.items()]
+    pd.DataFrame(records * 12).to_csv(table, index=False)
+    flags = ["--task", "lm", "--attribute", "author", "--model", backbone, "--evals-per-epoch", 1, *LONG, *QUIET]
+    assert m2a("train", table, "--dev", table, *flags, "--epochs", 6, "--out", tmp_path / "run") == 0
+    assert generate(tmp_path / "run", records) == list(endings.values())
+    assert evaluate(tmp_path / "run", table)["tokens"] == report(tmp_path / "run")["dev"]["personal"]["tokens"] == 60
+
+
 def test_a_resumed_run_is_an_unbroken_one(work, tmp_path, monkeypatch):
     whole, steps, step = work.train("pairs"), [], M2ATrainer.training_step
 
@@ -326,6 +355,7 @@ def test_two_processes_equal_one_with_twice_the_batch(work, tmp_path):
         ("--messages completion", "line 1: 'w1 w2 w3' is no conversation"),
         ("--preset paper", "recipe for classifiers"),
         ("--lm-weight 1", "does nothing in --task lm"),
+        ("--bias-lr 1", "does nothing in --task lm"),
         ("--logit-bias", "has no classes"),
         ("--id-dim 4", "needs --storage projected"),
         ("--best-by accuracy", "has no accuracy"),
@@ -350,6 +380,7 @@ def test_what_train_refuses(work, backbone, tmp_path, capsys, flags, message):
         ("predict", {}, "use m2a generate"),
         ("generate", {"generated": "x"}, "already has a column 'generated'"),
         ("generate", {"prompt": "good " * 80}, "line 1: the prompt has 80 tokens"),
+        ("generate", {"prompt": [{"role": "user", "content": "good"}]}, "'prompt' holds lists of messages"),
         ("generate --prompt question", {}, "no column 'question'"),
         ("generate --top-p 0.5", {}, "needs a --temperature"),
     ],

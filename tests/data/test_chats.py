@@ -4,10 +4,11 @@ import json
 
 import pandas as pd
 import pytest
+from support.tiny_runs import spelling_tokenizer
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
-from m2a.data.chats import ChatEncoder, conversations
+from m2a.data.chats import ChatEncoder, conversations, plain_texts
 from m2a.data.tables import from_frame
 from m2a.data.texts import IGNORE, TextEncoder
 
@@ -111,3 +112,23 @@ def test_a_long_prompt_keeps_its_ends_and_a_cut_answer_gets_no_end(prompt, answe
 def test_only_an_empty_prompt_gets_a_token_that_the_tokenizer_would_not_add():
     own = encoder()
     assert list(own.prompts(["", "a"])) == [[1], own.tokenizer("a").input_ids]
+
+
+def test_an_answer_of_weight_zero_is_only_read():
+    own, chat = encoder(TURNS), [*CHAT[:2], CHAT[2] | {"weight": 0}, CHAT[3], CHAT[4] | {"weight": 1}]
+    (example,) = ChatEncoder(own).examples(chat)
+    assert shown(own, example) == "s:v<end>\nu:w<end>\na:x<end>\nu:y<end>\na:[z<end>]"
+
+
+def test_a_continuation_has_the_spaces_that_it_was_given():
+    own = TextEncoder(spelling_tokenizer(), 9)
+    assert [own.tokenizer.convert_ids_to_tokens(each) for each in own.continuations(["b", " b"])] == [["b"], ["▁", "b"]]
+    merging = encoder(merges=[("\n", "\n")])
+    assert list(merging.continuations(["\nb", "b"])) == list(merging.tokens(["\nb", "b"]))
+
+
+def test_only_a_whole_column_of_conversations_is_no_plain_text():
+    table = from_frame(pd.DataFrame({"some": [json.dumps(CHAT), "[1]"], "all": [json.dumps(CHAT), ""]}), "chats")
+    assert plain_texts(table, "some") == [json.dumps(CHAT), "[1]"]
+    with pytest.raises(ValueError, match="column 'all' holds lists of messages"):
+        plain_texts(table, "all")
