@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from m2a.trl.batches import PACKED, WithIds, id_columns
+from m2a.trl.batches import PACKED, WithIds, check_ids
 from m2a.trl.compat import unprepare
 from m2a.wrapper.layers import Adapter
 from m2a.wrapper.model import M2AModel
@@ -67,7 +67,7 @@ class KeepsIds(_Trainer):
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if self._has_ids and self._stock_collator:
-            id_columns(self._m2a, next(iter(dataset)))
+            check_ids(self._m2a, dataset)
         return super()._prepare_dataset(dataset, *args, **kwargs)
 
     def _set_signature_columns_if_needed(self) -> None:

@@ -1,8 +1,10 @@
 """Carry ids through TRL's packing, and into the batches that its collators make."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from m2a.training.collator import Row, ids_of
 from m2a.trl.compat import trl
 from m2a.wrapper.model import M2AModel
 
+logger = logging.getLogger("m2a")
+
+_ROWS_TRIED = 1000
 # A packed row's column. It has, for each sample, the JSON of that sample's id columns.
 PACKED = "packed_ids"
 
@@ -28,6 +33,25 @@ def id_columns(model: M2AModel, row: Row) -> list[str]:
             "Give it a column for each of the model's attributes, with None for an unknown id"
         )
     return attributes
+
+
+def check_ids(model: M2AModel, dataset: Any) -> None:
+    """Refuse data with no ids, and warn of a column in which the model knows none: its adapters would not train."""
+    columns = id_columns(model, next(iter(dataset)))
+    for name in (name for name in columns if name in model.m2a_config.attributes):
+        stranger = None
+        for row in islice(dataset, _ROWS_TRIED):
+            own = _plain(row, [name])[name]
+            if (model.encode_ids(**{name: [own]}) >= 0).any():
+                break
+            stranger = stranger if own in (None, []) else own
+        else:
+            if stranger is not None:
+                logger.warning(
+                    "The model knows no id in the first rows of column %r, such as %r, so they get no adapter of their "
+                    "own. The column needs the names in the model's attributes, and not the numbers of a ClassLabel",
+                    *(name, stranger),
+                )
 
 
 def pack(dataset: Any, columns: list[str], args: Any) -> Any:

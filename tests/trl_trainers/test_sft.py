@@ -137,6 +137,14 @@ def test_what_cannot_be_done_right_is_refused_at_once(change, message, tmp_path)
         trainer_of(named(), tmp_path, **change)
 
 
+@pytest.mark.parametrize("layout", ["padded", "packed"])
+def test_a_column_with_no_known_id_is_named(layout, tmp_path, caplog):
+    trainer_of(named(), tmp_path, answers({"user": [None] * 6, "item": ["new"] * 5 + ["x"]}), **LAYOUTS[layout])
+    assert "knows no id" not in caplog.text
+    trainer_of(named(), tmp_path, answers().class_encode_column("item"), **LAYOUTS[layout])
+    assert caplog.text.count("knows no id") == 1 and "column 'item'" in caplog.text
+
+
 def test_sharding_and_a_plain_model_are_refused(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="get_m2a_model"):
         trainer_of(tiny_model("llama", "clm"), tmp_path)
