@@ -3,9 +3,10 @@
 import copy
 from typing import Any
 
-from m2a.trl.base import KeepsIds
+from m2a.trl.base import KeepsIds, check_model
 from m2a.trl.batches import PACKED, id_columns, pack
 from m2a.trl.compat import trl
+from m2a.wrapper.model import M2AModel
 
 
 class SFTTrainer(KeepsIds, trl.SFTTrainer):
@@ -13,6 +14,18 @@ class SFTTrainer(KeepsIds, trl.SFTTrainer):
 
     With `packing` or `padding_free`, each sample keeps its own ids, and attends to no other.
     """
+
+    def __init__(self, model: M2AModel, *args: Any, **kwargs: Any) -> None:
+        check_model(model)
+        tokens = model.config.get_text_config().vocab_size
+        super().__init__(model, *args, **kwargs)
+        is_new = self.args.chat_template_path and self._tokenizer.eos_token_id >= tokens
+        if is_new and not model.backbone.get_output_embeddings().weight.requires_grad:
+            raise ValueError(
+                f"chat_template_path adds the end token {self._tokenizer.eos_token!r}, whose weights would stay "
+                "untrained, so the model could not learn to stop. Load the model and its tokenizer again, and give a "
+                ".jinja file that ends an answer with one of the backbone's own tokens"
+            )
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, *others: Any, **kwargs: Any

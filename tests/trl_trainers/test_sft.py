@@ -145,6 +145,18 @@ def test_a_column_with_no_known_id_is_named(layout, tmp_path, caplog):
     assert caplog.text.count("knows no id") == 1 and "column 'item'" in caplog.text
 
 
+def test_a_borrowed_template_may_not_end_on_a_token_that_cannot_train(tmp_path):
+    source = tokenizer()
+    source.chat_template = "{% for m in messages %}{{ m.content }} {{ eos_token }}{% endfor %}"
+    source.save_pretrained(tmp_path / "known")
+    source.add_special_tokens({"eos_token": "<end>"})
+    source.save_pretrained(tmp_path / "new")
+    trainer_of(named(), tmp_path, chat_template_path=str(tmp_path / "known"))
+    trainer_of(named(train_backbone=True), tmp_path, chat_template_path=str(tmp_path / "new"))
+    with pytest.raises(ValueError, match="adds the end token '<end>'"):
+        trainer_of(named(), tmp_path, chat_template_path=str(tmp_path / "new"))
+
+
 def test_sharding_and_a_plain_model_are_refused(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="get_m2a_model"):
         trainer_of(tiny_model("llama", "clm"), tmp_path)
