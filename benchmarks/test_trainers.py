@@ -8,6 +8,7 @@ import os
 import time
 from functools import partial
 
+import numpy as np
 import pandas as pd
 import peft
 import pytest
@@ -21,7 +22,7 @@ from m2a.runs.settings import DEFAULT_MODEL
 from m2a.training import M2ACollator, M2ATrainer
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M"
-WARM_UP = 5  # Steps that count as start-up, in which a compiler meets its first shapes.
+WARM_UP = 5  # Steps that count as start-up. So does any later one that compiles, as for a first batch with no padding.
 SENTENCES, REVIEWS = 8, 32
 
 
@@ -97,9 +98,9 @@ def peft_classifier(rows, folder, precision, *, compiled=False):
 
 
 def train(build, rows, folder, precision, pipe):
-    """Send each step's seconds and real tokens, and wait for the next turn. The first step includes loading."""
+    """Send each step's seconds, its real tokens and whether it was start-up, and wait for the next turn."""
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "compiled")
-    tokens, since = [], [0.0]
+    tokens, since, graphs = [], [0.0], []
 
     def wait():
         pipe.recv()
@@ -109,7 +110,9 @@ def train(build, rows, folder, precision, pipe):
         def on_step_end(self, args, state, control, **kwargs):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            pipe.send((time.perf_counter() - since[0], tokens[state.global_step - 1]))
+            graphs.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+            starting = state.global_step <= WARM_UP or graphs[-1] != graphs[-2]
+            pipe.send((time.perf_counter() - since[0], tokens[state.global_step - 1], starting))
             wait()
 
     def counting(batch):
@@ -141,12 +144,13 @@ def race(contenders, rows, steps, folder, precision):
     finally:
         for process in processes:
             process.kill()
-    assert {sum(tokens for _, tokens in own) for own in taken.values()} == {sum(len(row["input_ids"]) for row in rows)}
-    results = {"tokens_per_second": {}, "start_up_seconds": {}}
+    assert {sum(step[1] for step in own) for own in taken.values()} == {sum(len(row["input_ids"]) for row in rows)}
+    results = {"tokens_per_second": {}, "start_up_seconds": {}, "start_up_steps": {}}
     for name, own in taken.items():
-        seconds, tokens = zip(*own, strict=True)
-        results["tokens_per_second"][name] = round(sum(tokens[WARM_UP:]) / sum(seconds[WARM_UP:]), 1)
-        results["start_up_seconds"][name] = round(sum(seconds[:WARM_UP]), 1)
+        seconds, tokens, starting = map(np.array, zip(*own, strict=True))
+        results["tokens_per_second"][name] = round(float(tokens[~starting].sum() / seconds[~starting].sum()), 1)
+        results["start_up_seconds"][name] = round(float(seconds[starting].sum()), 1)
+        results["start_up_steps"][name] = int(starting.sum())
     print(f"\n{results}")
     return results
 

@@ -72,7 +72,7 @@ class Machine:
     speed_up: bool | None = setting(
         None,
         "machine",
-        "quicker steps, after a minute or so of compiling; unset is yes for --preset fast and --task lm",
+        "quicker steps, after some compiling; unset is yes for --preset fast and --task lm",
     )
     gradient_checkpointing: bool = setting(False, "machine", "recompute activations to save memory")
     host_tables: bool = setting(False, "machine", "keep the ids' rows out of GPU memory")
