@@ -1,15 +1,5 @@
-import gc
-
 import pytest
 from support.tiny_runs import m2a, reviews, save_backbone, train_arguments
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cheap_collections():
-    """`Trainer` collects garbage at every start, which takes longer than these tiny runs."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

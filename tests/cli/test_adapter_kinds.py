@@ -19,7 +19,6 @@ KINDS = {
 )
 def test_a_kind_goes_through_every_command(kind, backbone, data, tmp_path, monkeypatch, capsys):
     flags, settings = KINDS[kind]
-    monkeypatch.setattr("m2a.runs.run.draw_run", lambda *arguments: None)  # It takes longer than the training.
     whole, broken, adapted, less = (tmp_path / name for name in ("whole", "broken", "adapted", "less"))
 
     def train(folder, *more):

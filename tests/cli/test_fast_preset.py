@@ -11,7 +11,6 @@ from m2a import load, speed_up
 @pytest.fixture
 def train(backbone, data, tmp_path, monkeypatch):
     """Return a function that trains, and gives the folder and `speed_up`'s reports. Nothing is compiled."""
-    monkeypatch.setattr("m2a.runs.run.draw_run", lambda *arguments: None)
 
     @functools.cache
     def run(flags):

@@ -100,7 +100,9 @@ def leftovers(folder):
     return [path for path in folder.rglob("*") if re.search("^[.]|partial", path.name) and "lock" not in path.name]
 
 
-@pytest.mark.parametrize("name", ["train", "adapt", "remove", "export", "predict", "generate"])
+@pytest.mark.parametrize(
+    "name", ["train", pytest.param("adapt", marks=pytest.mark.exhaustive), "remove", "export", "predict", "generate"]
+)
 def test_a_kill_or_a_failed_write_at_each_operation(name, commands, old, tmp_path, capsys):
     command, folder = commands[name], restore(old, tmp_path / "unbroken")
     before = result(folder)

@@ -53,13 +53,6 @@ def report(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
-@pytest.fixture(scope="module", autouse=True)
-def no_pictures():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("m2a.runs.run.draw_run", lambda *arguments: None)
-        yield
-
-
 class Work:
     """Backbones, tables and runs, each made once."""
 
@@ -172,10 +165,8 @@ def test_the_perplexity_is_that_of_the_answers_and_their_ends(work, evaluate, ca
     ]
 
 
-def test_the_defaults_are_narrow_and_sped_up_and_a_dev_set_is_set_aside(work, tmp_path, capsys, monkeypatch):
-    from m2a.runs.picture import draw_run
-
-    monkeypatch.setattr("m2a.runs.run.draw_run", draw_run)
+@pytest.mark.renders
+def test_the_defaults_are_narrow_and_sped_up_and_a_dev_set_is_set_aside(work, tmp_path, capsys):
     texts = ["", *(" ".join([f"w{n}"] * (1 + n % 4)) for n in range(38)), "good " * 99]
     pd.DataFrame({"body": texts, "author": ["ann", "bo"] * 20}).to_csv(tmp_path / "posts.csv", index=False)
     flags = ["--task", "lm", "--text", "body", "--attribute", "author", "--model", work.llama, "--precision", "fp32"]
@@ -185,7 +176,7 @@ def test_the_defaults_are_narrow_and_sped_up_and_a_dev_set_is_set_aside(work, tm
     assert attend.called and load(tmp_path / "run").m2a_config.kron_side == 4
     assert report(tmp_path / "run")["rows"] == {"train": 35, "dev": 4, "unused": 1}
     assert "1 training rows have no text" in err and "more than the run's --max-length of 80" in err
-    assert "perplexity" in out and "before training" in out and (tmp_path / "run/metrics.png").exists()
+    assert "perplexity" in out and "before training" in out and (tmp_path / "run/metrics.png").stat().st_size
 
 
 def test_with_no_attribute_it_is_a_plain_lora(work, evaluate, generate, tmp_path):
@@ -310,7 +301,7 @@ def test_a_resumed_run_is_an_unbroken_one(work, tmp_path, monkeypatch):
     assert_same(weights(tmp_path / "run"), weights(whole), 0)
 
 
-@pytest.mark.parametrize("kind", ["text", "pairs"])
+@pytest.mark.parametrize("kind", ["pairs", pytest.param("text", marks=pytest.mark.exhaustive)])
 def test_a_backbone_in_4_bits(work, generate, evaluate, kind, tmp_path):
     pytest.importorskip("bitsandbytes")
     run = work.train(kind, *LONG, "--load-in-4bit", "--gradient-checkpointing")
@@ -326,6 +317,7 @@ def test_a_backbone_in_4_bits(work, generate, evaluate, kind, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_two_processes_equal_one_with_twice_the_batch(work, tmp_path):
     flags = ("--hide-rate", 0, "--general-weight", 0.5, "--kl-weight", 0.5)
     one, arguments = work.train("chat", *flags), work.arguments("chat", tmp_path / "two", *flags, "--batch-size", 8)

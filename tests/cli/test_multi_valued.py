@@ -99,8 +99,7 @@ def test_adapt_adds_a_lists_new_ids_and_remove_takes_one_out_of_its_lists(listed
     assert scores(capsys, tmp_path / "less", path)[0]["log_loss"] == pytest.approx(before, abs=1e-6)
 
 
-def test_an_undeclared_list_is_one_id(backbone, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("m2a.runs.run.draw_run", lambda *arguments: None)
+def test_an_undeclared_list_is_one_id(backbone, tmp_path, capsys):
     table = reviews(40).assign(item=[["farm", "housing"], ["farm"]] * 20)
     assert m2a(*train_arguments(saved(table, tmp_path / "a.jsonl"), backbone, tmp_path / "run", *QUICK)) == 0
     assert capsys.readouterr().err.count("--multi-valued 'item'") == 1

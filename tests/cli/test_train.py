@@ -142,6 +142,7 @@ def test_the_paper_preset_and_each_ablation_train_something_different(train, dat
     assert len({report(folder)["dev"]["general"]["log_loss"] for folder in folders}) == len(folders)
 
 
+@pytest.mark.renders
 def test_regression_on_pairs_with_a_decoder(train, tmp_path, capsys):
     table = reviews(300)
     table.assign(stars=1000 + 100 * table["stars"], text="w1", more=table["text"]).to_parquet(tmp_path / "a.parquet")

@@ -39,7 +39,7 @@ def curve(family, dtype, without=None):
     return torch.tensor(losses, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("family", TASKS)
+@pytest.mark.parametrize("family", [pytest.param(f, marks=[pytest.mark.exhaustive] * (f != "llama")) for f in TASKS])
 @pytest.mark.parametrize(
     ("dtype", "without"),
     [

@@ -67,7 +67,12 @@ class KillAt(TrainerCallback):
 
 @pytest.mark.parametrize(
     ("step", "sampling", "row_wise"),
-    [(3, "group_by_length", True), (5, "random", False), (7, "group_by_length", True), (9, "random", True)],
+    [
+        (3, "group_by_length", True),
+        (5, "random", False),
+        pytest.param(7, "group_by_length", True, marks=pytest.mark.exhaustive),
+        (9, "random", True),
+    ],
 )
 def test_resuming_gives_the_unbroken_result_without_a_pickle(
     backbones, tmp_path, monkeypatch, step, sampling, row_wise

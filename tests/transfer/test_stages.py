@@ -1,4 +1,3 @@
-import gc
 import json
 
 import numpy as np
@@ -38,14 +37,6 @@ def weights_in(folder):
     return load_file(next(folder.glob("*.safetensors")))
 
 
-@pytest.fixture(scope="module", autouse=True)
-def cheap_collections():
-    """`Trainer` collects garbage at every start, which takes longer than these tiny runs."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 @pytest.fixture(scope="module")
 def backbone(tmp_path_factory):
     return save_backbone(tmp_path_factory.mktemp("backbone"))
@@ -62,6 +53,7 @@ def files(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("family", "flag"), [("bert", "--task-attribute"), ("albert", "--no-task-attribute")])
+@pytest.mark.renders
 def test_each_task_learns_and_gets_a_folder_for_evaluate_and_predict(files, capsys, family, flag):
     backbone = save_backbone(files / "model", family)
     (files / "names.csv").write_text("Task,Label,Name\nstars,1.0,bad\nMood,UP,$\\nosuch{$ good\n")

@@ -29,7 +29,7 @@ def padded(ids):
         ("bert", padded, False, False, torch.float32, "aot_eager", {"logit_bias": True}),
         ("gpt2", padded, True, "reentrant", torch.float32, "aot_eager", {}),
         ("llama", packed, True, True, torch.bfloat16, "aot_eager", {"storage": "projected"}),
-        ("llama", packed, True, True, torch.float32, "inductor", {}),
+        pytest.param("llama", packed, True, True, torch.float32, "inductor", {}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_whole_model_is_one_graph(family, batch, by_row, checkpointed, dtype, compiler, settings):

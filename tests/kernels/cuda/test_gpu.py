@@ -91,7 +91,14 @@ def rehearsal(host, monkeypatch):
     return host
 
 
-@pytest.mark.parametrize("check", [name for name in CHECKS if name not in REHEARSED_APART + GPU_ONLY])
+@pytest.mark.parametrize(
+    "check",
+    [
+        pytest.param(name, marks=[pytest.mark.exhaustive] * (name == "passes_self_check"))
+        for name in CHECKS
+        if name not in REHEARSED_APART + GPU_ONLY
+    ],
+)
 def test_rehearsal_passes(rehearsal, check):
     CHECKS[check](ON_HOST)
     assert rehearsal.launches.value > 0

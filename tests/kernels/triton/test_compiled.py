@@ -48,7 +48,7 @@ def test_a_failure_in_the_worker_fails_the_test():
 @pytest.mark.parametrize(
     ("arch", "name", "schedule"),
     [
-        (80, "long_packed", "beside"),
+        pytest.param(80, "long_packed", "beside", marks=pytest.mark.exhaustive),
         (80, "bert", "beside"),
         pytest.param(80, "bert", "inside", marks=pytest.mark.exhaustive),
         (90, "long_packed", "beside"),

@@ -15,30 +15,40 @@ from m2a_kernels.checks.cases import Case, Output
 from m2a_kernels.checks.dry_run import launches_of
 from m2a_kernels.checks.offline import RECIPES, TARGETS, Report, check
 
-KERNELS = {f"{direction} {name}" for direction in ("forward", "backward") for name in ("shrink", "kron", "inside")}
-KERNELS |= {"forward prepare", "backward lora_grads", "backward kron_grads", "backward reduce"}
-WIDE = ("bert", "bert_rank_128", "llama", "llama_dropout")
+COMMON = {"forward prepare", "backward lora_grads", "backward kron_grads", "backward reduce"}
+KERNELS = {
+    "beside": COMMON | {"forward shrink", "backward shrink", "forward kron", "backward kron"},
+    "inside": COMMON | {"forward inside", "backward inside"},
+}
 SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_90": 227, "sm_100": 227, "gfx942": 64}
 # Every target, dtype and recipe, but not every combination: `offline --full` has those.
 BUILDS = [
     ("sm_80", "bfloat16", "bert"),
     ("sm_86", "float16", "llama_dropout"),
-    *(("sm_90", "bfloat16", recipe) for recipe in WIDE),
+    *(("sm_90", "bfloat16", recipe) for recipe in ("bert", "bert_rank_128", "llama", "llama_dropout")),
     ("sm_90", "float32", "bert"),
     ("sm_100", "bfloat16", "bert"),
     ("gfx942", "bfloat16", "bert"),
 ]
 
 
+def builds():
+    """*Inside* is slow to compile, so `make test` does that only for the H100 in bf16."""
+    for target, dtype, recipe in BUILDS:
+        for schedule in ("beside", "inside"):
+            further = recipe == "bert_rank_128" or (schedule == "inside" and (target, dtype) != ("sm_90", "bfloat16"))
+            yield pytest.param(target, dtype, recipe, schedule, marks=[pytest.mark.exhaustive] * further)
+
+
 def test_every_target_is_built():
     assert {target for target, _, _ in BUILDS} == set(TARGETS)
 
 
-@pytest.mark.parametrize(("target", "dtype", "recipe"), BUILDS)
+@pytest.mark.parametrize(("target", "dtype", "recipe", "schedule"), list(builds()))
 @compiling(90)
-def test_every_kernel_compiles_within_the_chips_limits(target, dtype, recipe):
-    reports = list(check(RECIPES[recipe], getattr(torch, dtype), target))
-    missing = KERNELS - {report.kernel for report in reports}
+def test_every_kernel_compiles_within_the_chips_limits(target, dtype, recipe, schedule):
+    reports = list(check(RECIPES[recipe], getattr(torch, dtype), target, [schedule]))
+    missing = KERNELS[schedule] - {report.kernel for report in reports}
     assert not missing, missing
     for report in reports:
         assert report.registers > 0, report
@@ -51,7 +61,7 @@ def test_every_kernel_compiles_within_the_chips_limits(target, dtype, recipe):
 
 
 @pytest.mark.parametrize(
-    "target", ["sm_86", "gfx942", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_80", "sm_100"))]
+    "target", ["gfx942", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("sm_80", "sm_86", "sm_100"))]
 )
 @compiling(90)
 def test_the_kernels_that_gather_compile_too(target):

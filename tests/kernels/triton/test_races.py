@@ -77,8 +77,11 @@ def test_a_race_planted_in_real_code():
 
 
 # `test_counts.py` scans the thin recipes' kernels too, but not those of *inside*.
+FURTHER = ("_4", "_each", "_rank_128")
+
+
 @pytest.mark.parametrize(
-    "recipe", [pytest.param(name, marks=[pytest.mark.exhaustive] * name.endswith(("_4", "_each"))) for name in RECIPES]
+    "recipe", [pytest.param(name, marks=[pytest.mark.exhaustive] * name.endswith(FURTHER)) for name in RECIPES]
 )
 @compiling(90)
 def test_no_kernel_of_a_recipe_has_a_race(recipe):
