@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.compiled_blocks import compiled_calls, use_compiler
 from support.tiny_models import tokens
 from support.wrapped_models import wrapped
 
@@ -25,7 +26,10 @@ def batches(task):
 
 def curve(family, dtype, without=None):
     settings = {"coarse_targets": "all-linear", "storage": "projected", "kron_side": 2}
-    model = wrapped(family, TASKS[family], dtype=dtype, fresh=True, **settings).train()
+    model, start = (wrapped(family, TASKS[family], dtype=d, fresh=True, **settings) for d in (dtype, torch.bfloat16))
+    with torch.no_grad():  # A seed draws other numbers in float64. These are exact in every dtype.
+        for own, given in zip(model.train().parameters(), start.parameters(), strict=True):
+            own.copy_(given)
     if without is not None:
         left_out = {name for name, outcome in m2a.speed_up(model, without=without).items() if not outcome.applied}
         assert left_out - {"projections"} == {*without, *["loss"] * (TASKS[family] != "clm")}
@@ -36,6 +40,7 @@ def curve(family, dtype, without=None):
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
+    assert bool(compiled_calls(lambda: model(**batch))) == (without == [])
     return torch.tensor(losses, dtype=torch.float64)
 
 
@@ -48,9 +53,12 @@ def curve(family, dtype, without=None):
         pytest.param(torch.bfloat16, [], id="bf16, compiled", marks=pytest.mark.exhaustive),
     ],
 )
-def test_the_curve_is_as_near_to_float64_as_the_ordinary_one(family, dtype, without):
+def test_the_curve_is_as_near_to_float64_as_the_ordinary_one(monkeypatch, caplog, family, dtype, without):
+    use_compiler(monkeypatch, "inductor")
     exact = curve(family, torch.float64)
     assert exact[-10:].mean() < exact[:10].mean() - 0.2
     ordinary, quick = ((curve(family, dtype, each) - exact).abs().mean() for each in (None, without))
     print(f"{family}, {dtype}: mean distance from float64 {ordinary:.1e} without, {quick:.1e} with")
-    assert quick <= 2 * ordinary + 2 * torch.finfo(dtype).eps
+    assert "without compiling" not in caplog.text
+    assert ordinary <= max(1e-5, torch.finfo(dtype).eps), "the runs differ by more than rounding"
+    assert quick <= 2 * ordinary + 2 * torch.finfo(torch.float32).eps  # The loss itself is rounded to fp32.
