@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BUILT_FROM := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: demo test test-all setup lint bench
+.PHONY: demo test test-fast test-all setup lint bench
 
 demo: setup
 	$(BIN)/m2a demo
@@ -11,6 +11,13 @@ demo: setup
 # Files keep their order, or the slow ones with few tests would all come last.
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(SELECT)
+
+test-fast: SELECT = tests/wrapper tests/training tests/data tests/runs tests/kernels/attention --ignore=tests/data/test_limits.py \
+	$(patsubst %,tests/kernels/test_%.py,cpu hazards head_loss layer tables validation) \
+	$(patsubst %,tests/rows/test_%.py,optimizer row_gradients row_mode) \
+	$(patsubst %,tests/speed/test_%.py,loss packed_calls projections) \
+	$(patsubst %,--ignore=tests/wrapper/test_%.py,compile scope architectures serving stock_checkpoints trainers)
+test-fast: test
 
 test-all: SELECT = -m ''
 test-all: test
