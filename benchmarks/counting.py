@@ -27,6 +27,9 @@ class Kernel:
 
     Args:
         resident: the programs that fit on a multiprocessor
+        unique: the buffers that it touches, and twice one that it both reads and writes
+        l2: global loads and stores, repeated reads included
+        shared: traffic in shared memory, that of the tensor cores' operands included
         barriers: the most in a step of any loop
         blocking_loads: the most in a step of any loop that has a product
         conflicts: the cycles of shared loads and stores, over those that they would take without bank conflicts

@@ -4,6 +4,10 @@
 
 It needs no GPU. Launches go through Triton's real launcher to a stand-in driver that runs nothing, and the layers are
 so narrow that PyTorch's operators, on both sides, take little but their overhead.
+
+The driver's own time is left out on both sides: plain LoRA would pay it for each of its operators, and M2A for its
+launches and six GEMMs. Finding the current device and stream is not timed either. Of M2A's time, what any autograd
+function with this many gradients costs is about 40% of plain LoRA's, and Triton's launcher and the GEMMs another 30%.
 """
 
 import sys

@@ -1,4 +1,8 @@
-"""Each CPU kernel beside the machine's peak and the library's GEMM, and the Kronecker product beside FastKron."""
+"""Each CPU kernel beside the machine's peak and the library's GEMM, and the Kronecker product beside FastKron.
+
+The peak is that of multiply-adds on registers alone. A kernel's rate counts useful operations, and includes its Python
+call. The recorded FastKron is `pyfastkron` 1.1.
+"""
 
 import pytest
 import torch

@@ -24,13 +24,17 @@ def m2a_linear(
 
         y[i] = x[i] Wᵀ + bias + Σ scale·gate[i]·dropout(x[i]) Aᵀ Bᵀ + Σ scale·x[i] kron(c, d[ids[i]])
 
+    x is float32, bfloat16 or float16, and autocast works as it does for `nn.Linear`. Each gradient has its parameter's
+    dtype. A table's is dense here; it is the model wrapper that updates only the rows that a batch touched.
+
     Args:
         x: [batch, seq, d_in], [batch, d_in], or [tokens, d_in] with `cu_seqlens`
-        weight: [d_out, d_in]
+        weight: [d_out, d_in], frozen or trainable. A transposed or sliced one is not copied.
         bias: [d_out]
         lora, kron: any number of terms. Their factors have x's dtype or float32. A LoRA with `ids` takes each sample's
             A, its B, or both from a table.
-        cu_seqlens: [segments + 1], where each sample of a packed batch starts, and last the number of tokens
+        cu_seqlens: [segments + 1], where each sample of a packed batch starts, and last the number of tokens. A
+            segment may be empty. Ids and gates are then [segments].
         backend: "auto", "reference", "cpu", "triton" or "cuda". One asked for by name raises if it cannot run.
         schedule: "inside" folds the adapters into the projection's own product, and "beside" adds them to the
             library's. The `triton` and `cpu` backends have both, and "auto" lets them choose.

@@ -15,6 +15,7 @@ class M2ALinear(nn.Module):
     """A linear layer with a shared LoRA and, for each attribute, a Kronecker adapter for each id.
 
     A new layer equals its base. The base's parameters are left as they are: freeze them to train the adapters alone.
+    Those are `a`, `b`, `c[k]` and `d[k]`, in float32 unless the base is float64. An unknown id gets no fallback.
 
     Args:
         base: the layer to adapt. A plain `nn.Linear` is fused with the adapters. Any other layer that has

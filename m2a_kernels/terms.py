@@ -42,6 +42,8 @@ class LoRA:
 class Kron:
     """The term scale · x[i] kron(c, d[ids[i]]) for sample i, with p·q = d_in and m·n = d_out.
 
+    Factors that another network makes for each sample are a table with `ids = arange(batch)`.
+
     Args:
         c: [p, m], shared by all ids
         d: [rows, q, n], one row for each id. A slice of a wider table is not copied.

@@ -1,4 +1,14 @@
-"""Measure cases, and lay the results out as text."""
+"""Measure cases, and lay the results out as text.
+
+`m2a bench` writes projections under `cases`, the whole step under `steps`, and whatever raised or disagreed with
+PyTorch under `failures`. A contender has these keys, of which the last three are for projections on a GPU:
+
+    ms            calls back to back, until the device has finished: about the larger of host and device time
+    backend       for ours, the one that `auto` chose
+    host_ms       Python's time to launch one call on an idle GPU, without waiting for it
+    device_ms     the same call, replayed from a CUDA graph, with caches not flushed
+    not_captured  in its place, why no graph could hold the call
+"""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,9 @@
-"""The C++ kernel in csrc/cpu/attention.h, with the two passes of reference.py."""
+"""The C++ kernel in csrc/cpu/attention.h, with the two passes of reference.py.
+
+It takes any head size and strides. Scores and sums are fp32, but with `avx512_bf16` and `amx` the weights and their
+gradients are rounded to bf16 before they are multiplied. Results repeat bit for bit with the same number of threads,
+and a NaN or an infinity never leaves its segment.
+"""
 
 import struct
 

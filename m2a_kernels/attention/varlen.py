@@ -1,4 +1,8 @@
-"""Attention on a GPU: PyTorch's own FlashAttention for segments of any length."""
+"""Attention on a GPU: PyTorch's own FlashAttention for segments of any length.
+
+It takes at most 65,535 segments in a call. Its gradients can differ in their last bits from run to run, unless
+`torch.use_deterministic_algorithms(True)` is set.
+"""
 
 import functools
 import inspect

@@ -3,6 +3,12 @@
 A projection is one call into the library, which takes two passes: the base product, then one kernel that adds every
 adapter term. In the *beside* schedule the product is PyTorch's. In *inside* it is our own, and with enough tokens it
 takes a shared LoRA's B A as part of the weight.
+
+AMX multiplies bf16 about thirty times as fast as the vector units do, so there the passes change places: see
+csrc/cpu/extended.h. That takes *inside*, and terms that `can_extend` accepts; other calls keep the usual two passes,
+with their products on tiles. The tests of the AMX code run only on a CPU that has it.
+
+Weights are not prepared in advance, so there is no second copy to hold or to go stale.
 """
 
 import ctypes

@@ -1,5 +1,10 @@
 """The CUDA extension, for decoding and very short segments. The base product is the library's GEMM.
 
+There, launches and the gather of each id's row cost more than the arithmetic. So all projections of a call share two
+launches forward and four backward, unless they have more terms than one launch holds. Each token reads its own factors.
+The price is that a shared LoRA is read from the cache again for each token, which grows costly at high ranks and
+hundreds of tokens. Any size of factor works, but multiples of 8 get 16-byte loads nearly everywhere.
+
 Each operator takes four flat lists, which `csrc/cuda/call.cpp` reads in the order in which they are written here.
 """
 
@@ -17,7 +22,8 @@ from m2a_kernels.call import Batch, ProjectionShape
 from m2a_kernels.form import Form
 from m2a_kernels.terms import Projection, thin_rank
 
-# Calls up to this size go here rather than to Triton. The limits are reasoned in docs/cuda.md, not measured.
+# Calls up to this size go here rather than to Triton, whose tiles span many tokens of one sample and would be mostly
+# empty. These kernels use no tensor cores, so they should lose on longer segments. The limits are not measured.
 MAX_TOKENS_PER_SAMPLE = 4
 MAX_TOKENS = 512
 # The kernels index within a token, and count tokens, in 32 bits.

@@ -1,4 +1,8 @@
-"""The specification: the formula in plain, factored PyTorch, differentiated by autograd. It runs on any device."""
+"""The specification: the formula in plain, factored PyTorch, differentiated by autograd. It runs on any device.
+
+On packed input it copies a table's row for each token. For a LoRA with ids that is r times the memory of x and y, so
+give it padded input.
+"""
 
 import torch
 import torch.nn.functional as F

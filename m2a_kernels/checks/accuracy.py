@@ -2,6 +2,9 @@
 
 An error that is made of a handful of roundings is a matter of luck, and so is PyTorch's. The guarantee therefore gives
 small results a second limit, which does not depend on luck. The conformance cases are held to the rule alone.
+
+On the `cpu` backend, the worst result of `experiments.accuracy_sweep` that needed the second limit erred by 0.84ε. With
+`--thin --calls 2000`, 6 of 21,112 results needed it, and none broke it.
 """
 
 from collections.abc import Sequence

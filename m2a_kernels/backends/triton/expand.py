@@ -1,5 +1,9 @@
 # mypy: allow-untyped-defs, disable-error-code="assignment, index"
-"""The thin terms' second product, all in one launch: y = start + bias + h Bᵀ, and dx = start + dropout(g A)."""
+"""The thin terms' second product, all in one launch: y = start + bias + h Bᵀ, and dx = start + dropout(g A).
+
+It is not part of `kron`, where each token would read all of B from shared memory: 48 KB for 3 KB of x and y at width
+768. At width 4096, B does not fit there.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -3,6 +3,10 @@
 
 A tile of tokens lies in one sample, so a program keeps that sample's D in registers, and adds c[i, j]·D to each tile
 of W as it passes. The product is transposed because Hopper takes only its left operand from registers.
+
+`auto` will not choose it until a card has shown it to be right and faster. It has its best chance on Hopper, in half
+precision, at widths up to 2,048 with q and n multiples of 32, on long samples, and with at most two Kronecker terms,
+no gate and no dropout.
 """
 
 from collections.abc import Sequence

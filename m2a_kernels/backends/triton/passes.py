@@ -1,5 +1,19 @@
 """The forward and the backward pass of one form, as sequences of steps.
 
+| Step | Forward | Backward |
+|---|---|---|
+| `prepare` | joins the shared thin factors, gives each token its gates, asserts | the same, without assertions |
+| `shrink` | h = s·dropout(x) Aᵀ | g = s·dy B |
+| `kron` | y = base + Σ s·Cᵀ X D | dx = Σ s·C dY Dᵀ |
+| `expand` | y += bias + h Bᵀ | dx += dropout(g A) |
+| the library's GEMM | y += x Wᵀ | dx += dy W |
+| `lora_grads` | | partial sums of dA and dB, and of narrow terms' dC and dD |
+| `kron_grads` | | partial sums of wide terms' dC and dD |
+| `reduce` | | adds the partial sums, a table's by id |
+
+One launch covers all projections of a call, except in the two Kronecker kernels. In the *inside* schedule one kernel
+replaces `kron`, `expand` and the GEMM.
+
 A pass's memory is the call's tensors, `hidden`, each y or dy, the gradients, and then its workspace's buffers.
 """
 

@@ -1,4 +1,7 @@
-"""Run a planned pass: fill in pointers, and launch. This is the Python that every call pays for."""
+"""Run a planned pass: fill in pointers, and launch. This is the Python that every call pays for.
+
+Launches do not call Triton's Python launch hooks. PyTorch's profiler and Nsight do not need them.
+"""
 
 import os
 from collections.abc import Callable, Sequence
