@@ -1,9 +1,11 @@
 """Count the training recipe's kernels as compiled for an H100, and ESTIMATE their time. It needs no GPU.
 
-    python benchmarks/counts.py [bert bert_rank_128 llama] [--only kron shrink] [--markdown]
+    python benchmarks/counts.py [bert bert_rank_128 llama] [--only kron shrink | --markdown]
 
 A recipe is query, key and value in one call, forward and backward. The base GEMMs are left out, for PEFT as for us.
-The exit status is 1 if a target is missed. `counting.py` has the counts, and `estimates.py` the model of time.
+It is in bf16, with fp32 factors and a frozen base; `dry_run.attention` has its terms. BERT is 768 wide. Llama is 4096
+wide, and its key and value 1024. The exit status is 1 if a target is missed. `counting.py` says what each column
+counts, and `estimates.py` has the model of time.
 """
 
 import argparse
@@ -29,9 +31,9 @@ class Batch(NamedTuple):
 
 
 BATCHES = {
-    "bert": Batch("BERT, rank 16, 32×512 tokens", 32, 512, 0.85),
-    "bert_rank_128": Batch("BERT, rank 128, 32×512 tokens", 32, 512, None),
-    "llama": Batch("Llama, rank 16, 8,192 packed tokens", 16, 512, 0.85),
+    "bert": Batch("BERT, the paper's factors", 32, 512, 0.85),
+    "bert_rank_128": Batch("BERT, the paper's factors, rank 128", 32, 512, None),
+    "llama": Batch("Llama, the paper's factors", 16, 512, 0.85),
     "bert_side_4": Batch("BERT, side 4", 32, 512, 0.85),
     "llama_side_4": Batch("Llama, side 4", 16, 512, 0.85),
     "bert_lora_each": Batch("BERT, a LoRA for each id", 32, 512, 0.85),
@@ -57,6 +59,7 @@ COLUMNS = {
     "Races": lambda kernel: str(kernel.races),
     "Bank conflicts": lambda kernel: f"{kernel.conflicts:.2f}",
 }
+SUMMARY = ["Adapters", "Estimated µs", "PEFT's, estimated", "Share of PEFT's time (less is better)"]
 
 
 def count(name, only=()):
@@ -92,6 +95,12 @@ def rows_of(name, steps, *, totals=True):
     return rows
 
 
+def summary_of(name, steps):
+    """Return a recipe's row of the table in docs/gpu.md."""
+    total, peft = sum(step.time for step in steps), peft_time(name)
+    return [BATCHES[name].title, f"{total:.0f}", f"{peft:.0f}", f"{total / peft:.2f}"]
+
+
 def markdown(rows):
     heading, *lines = ("| " + " | ".join(row) + " |" for row in rows)
     return "\n".join([heading, "|" + "---|" * len(rows[0]), *lines])
@@ -111,24 +120,29 @@ def plain(rows, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("recipes", nargs="*", help=f"some of {', '.join(BATCHES)}; by default all")
-    parser.add_argument("--only", nargs="+", default=(), metavar="KERNEL", help="count just these, without totals")
-    parser.add_argument("--markdown", action="store_true", help="print the tables for the docs")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--only", nargs="+", default=(), metavar="KERNEL", help="count just these, without totals")
+    form.add_argument("--markdown", action="store_true", help="print just the totals, as the table in docs/gpu.md")
     options = parser.parse_args()
     if unknown := set(options.recipes) - set(BATCHES):
         parser.error(f"there is no recipe {', '.join(sorted(unknown))}; expected some of {', '.join(BATCHES)}")
 
-    misses = []
+    misses, summary = [], [SUMMARY]
     for name in options.recipes or BATCHES:
         steps = count(name, options.only)
         if options.only:
             steps = [step for step in steps if isinstance(step, Kernel)]
             if not steps:
                 parser.error(f"{name} launches no kernel called {' or '.join(options.only)}")
-        rows, title = rows_of(name, steps, totals=not options.only), BATCHES[name].title
-        text = f"**{title}**\n\n{markdown(rows)}" if options.markdown else f"{title}\n{plain(rows, steps)}"
-        print(text, end="\n\n", flush=True)
+        if options.markdown:
+            summary.append(summary_of(name, steps))
+        else:
+            batch, rows = BATCHES[name], rows_of(name, steps, totals=not options.only)
+            print(f"{batch.title}, {batch.samples}×{batch.seq_len} tokens\n{plain(rows, steps)}\n", flush=True)
         own = kernel_misses(steps) + ([] if options.only else time_misses(name, steps))
         misses += [f"{name}: {miss}" for miss in own]
+    if options.markdown:
+        print(markdown(summary))
     for miss in misses:
         print(f"MISSED {miss}", file=sys.stderr)
     return int(bool(misses))

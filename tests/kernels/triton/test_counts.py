@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,6 +150,16 @@ def test_the_estimate_is_held_to_its_share_of_pefts():
     assert counts.time_misses("bert", [Operator("all", 0.86 * counts.peft_time("bert"))])
 
 
+def test_the_script_prints_the_manuals_table(monkeypatch, capsys):
+    page = (Path(counts.__file__).parents[1] / "docs" / "gpu.md").read_text()
+    times = {title: float(time) for title, time in re.findall(r"^\| ((?:BERT|Llama), .*?) \| (\d+) \|", page, re.M)}
+    monkeypatch.setattr(counts, "count", lambda name, only: [Operator("all", times[counts.BATCHES[name].title])])
+    monkeypatch.setattr("sys.argv", ["counts.py", "--markdown"])
+    counts.main()
+    # The page's times are rounded, so a share that is worked out from them may differ in its last digit.
+    assert all(line.rsplit("|", 2)[0] in page for line in capsys.readouterr().out.splitlines())
+
+
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name in FURTHER)) for name in counts.BATCHES]
 )
@@ -162,7 +173,8 @@ def test_the_recipes_kernels_meet_the_targets(name):
     misses = counts.kernel_misses(steps)
     if name == "bert_rank_128":  # LoRA's products are then GEMMs, whose tiles must read their operands again.
         misses = [miss for miss in misses if not re.search("(shrink|expand|lora_grads) has .* traffic", miss)]
-    if name == "llama_side_4":  # 128 ranks take two products, and each reads x. docs/counts.md reports the miss.
+    # 128 ranks take two products, and each reads x. One product would leave registers for only one program.
+    if name == "llama_side_4":  # docs/gpu.md reports the miss.
         misses.remove("backward lora_grads has L2 traffic over 2.5× the unique bytes")
     misses += counts.time_misses(name, steps) if name != "bert" else []  # Its estimate is just over its share.
     assert not misses, "\n".join([*misses, counts.markdown(counts.rows_of(name, steps))])
