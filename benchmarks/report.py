@@ -1,4 +1,7 @@
-"""Rewrite the tables in docs/benchmarks.md, and its plot, from the files in benchmarks/results/."""
+"""Rewrite the tables in docs/benchmarks.md, and its plot, from the files in benchmarks/results/.
+
+The tables show the hardest rivals. The files also have the others, forward passes alone, and what autograd saves.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,45 +20,51 @@ ROOT = Path(__file__).parent.parent
 PAGE, PLOT = ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "speed.png"
 MARK = "<!-- Everything below is written by benchmarks/report.py. -->"
 Results = dict[str, Any]
-SPLIT_RIVALS = {"best": "Best PyTorch", "lora": "Plain LoRA", "peft": "PEFT", "frozen": "Frozen"} | {
+SPLIT_RIVALS = {"best": "PyTorch", "lora": "plain LoRA", "peft": "PEFT", "frozen": "the frozen layer"} | {
     label: f"`{label}`" for name, backend in FAST.items() if backend.device == "cuda" for label in labelled(name)
 }
+KERNELS = ("Kronecker, forward", "Kronecker, backward", "LoRA, forward", "LoRA, backward", "our GEMM", "PyTorch's GEMM")
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    body = list(rows)
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *body]
-    return f"### {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines) if body else ""
-
-
-def relative(values: Results, name: str, to: str = "m2a") -> str:
-    if name not in values:
+    """Leave out a column that is empty, and a table without rows."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    if not columns:
         return ""
-    first, second = (value["ms"] if isinstance(value, dict) else value for value in (values[name], values[to]))
-    return f"{first / second:.2f}" if first < 10 * second else f"{first / second:.0f}"
+    heading, *body = ("| " + " | ".join(line) + " |\n" for line in zip(*columns, strict=True))
+    return f"### {title}\n\n{heading}|---|{'---:|' * (len(columns) - 1)}\n{''.join(body)}"
+
+
+def lead(ratio: float) -> str:
+    """Say how M2A compares with a rival that takes `ratio` times as long."""
+    factor = max(ratio, 1 / ratio)
+    if round(factor, 2) == 1:
+        return "level"
+    return f"{factor:.{2 if factor < 10 else 0}f}× {'faster' if ratio > 1 else 'slower'}"
+
+
+def against(times: Results, rival: str) -> str:
+    return lead(times[rival]["ms"] / times["m2a"]["ms"]) if rival in times else ""
 
 
 def ms(time: Results) -> str:
     return f"{float(format(time['ms'], '.3g')):,g} ±{time['noise']:.0%}"
 
 
-def megabytes(count: int) -> str:
-    return f"{count / 1e6:.1f}"
+def megabytes(peaks: Results, name: str) -> str:
+    return f"{peaks[name] / 1e6:,.{1 if peaks[name] < 1e8 else 0}f}" if name in peaks else ""
 
 
 def layers(results: Results) -> dict[str, Results]:
     recorded = results.get("layer", {})
-    cases = [case for case in ON_GPU + GRID + ON_CPU if str(case) in recorded]
-    return {str(case): {"tokens": case.batch * case.seq, "forward": {}} | recorded[str(case)] for case in cases}
+    return {str(case): recorded[str(case)] for case in ON_GPU + GRID + ON_CPU if str(case) in recorded}
 
 
 def layer_rows(results: Results) -> Iterator[list[str]]:
     for name, case in layers(results).items():
-        times = case["times"] | {"best": best_pytorch(case["times"])}
-        forward = case["forward"] and case["forward"] | {"best": best_pytorch(case["forward"])}
-        rivals = [relative(times, rival) for rival in ("best", "lora", "peft", "frozen", "dense", "m2a, no ids")]
-        rate = f"{case['tokens'] / times['m2a']['ms']:.0f}"
-        yield [name, ms(times["m2a"]), rate, *rivals, relative(forward, "best"), relative(forward, "lora")]
+        times, peaks = case["times"] | {"best": best_pytorch(case["times"])}, case.get("peak_bytes", {})
+        rivals = [against(times, rival) for rival in ("best", "lora", "m2a, no ids")]
+        yield [name, ms(times["m2a"]), *rivals, megabytes(peaks, "m2a"), megabytes(peaks, "lora")]
 
 
 def split_rows(results: Results, part: str) -> Iterator[list[str]]:
@@ -71,23 +80,15 @@ def split_rows(results: Results, part: str) -> Iterator[list[str]]:
             if rival not in times or not ours:
                 cells.append("")
             else:
-                cells.append(f"{times[rival][key] / ours:.2f}" if key in times[rival] else "not captured")
+                cells.append(lead(times[rival][key] / ours) if key in times[rival] else "not captured")
         yield [name, *cells]
-
-
-def memory_rows(results: Results) -> Iterator[list[str]]:
-    for name, case in layers(results).items():
-        if "lora" in case["times"] and case["forward"]:
-            best = next(rival for rival, time in case["times"].items() if time is best_pytorch(case["times"]))
-            kinds = (case["saved_bytes"], case["peak_bytes"])
-            yield [name, *(c for k in kinds for c in (megabytes(k["m2a"]), relative(k, "lora"), relative(k, best)))]
 
 
 def step_rows(results: Results) -> Iterator[list[str]]:
     for name, case in results.get("step", {}).items():
-        times, peaks = case["times"], case.get("peak_bytes")
-        others = [relative(times, rival) for rival in ("peft", "peft, an adapter each", "reference", "dense")]
-        yield [name, ms(times["m2a"]), *others, *(megabytes(peaks[key]) if peaks else "" for key in ("m2a", "peft"))]
+        times, peaks = case["times"], case.get("peak_bytes", {})
+        rivals = [against(times, rival) for rival in ("peft", "peft, an adapter each")]
+        yield [name, ms(times["m2a"]), *rivals, megabytes(peaks, "m2a"), megabytes(peaks, "peft")]
 
 
 def best_peft(values: Results, key: Callable[[Any], float] = float) -> Results:
@@ -102,31 +103,32 @@ def time_and_peak(case: Results) -> tuple[Results, Results]:
 def speed_up_rows(results: Results) -> Iterator[list[str]]:
     for name, case in results.get("speed_up", {}).items():
         times, peaks = time_and_peak(case)
-        sizes = [f"{peaks[key] / 1e6:,.0f}" for key in ("m2a", "peft", "best")]
-        yield [name, ms(times["m2a"]), *(relative(times, rival) for rival in ("peft", "best", "peft, Liger")), *sizes]
+        rivals = [against(times, rival) for rival in ("peft", "best", "peft, Liger")]
+        yield [name, ms(times["m2a"]), *rivals, *(megabytes(peaks, key) for key in ("m2a", "peft", "best"))]
 
 
 def trainer_rows(results: Results) -> Iterator[list[str]]:
     for name, case in results.get("trainers", {}).items():
-        rates = case["tokens_per_second"]
-        for contender, rate in rates.items():
-            ours, seconds = contender == "m2a", f"{case['start_up_seconds'][contender]:.0f}"
-            title, lead = contender.replace("peft", "PEFT").replace("m2a", "M2A"), f"{rates['m2a'] / rate:.2f}"
-            yield [name * ours, title, f"{rate:,.0f}", "" if ours else lead, seconds]
+        rates = best_peft(case["tokens_per_second"], lambda rate: -rate)
+        rivals = [lead(rates["m2a"] / rates[rival]) for rival in ("peft", "best")]
+        yield [
+            name,
+            f"{rates['m2a']:,.0f}",
+            *rivals,
+            *(f"{case['start_up_seconds'][key]:.0f}" for key in ("m2a", "peft")),
+        ]
 
 
 def part_rows(results: Results) -> Iterator[list[str]]:
     for name, case in results.get("parts", {}).items():
-        times, peaks = case["times"], case["peak_bytes"]
-        for variant, time in times.items():
-            title = name if variant == "m2a" else variant
-            yield [title, ms(time), relative(times, variant), f"{peaks[variant] / 1e6:,.0f}"]
+        for variant, time in case["times"].items():
+            yield [name if variant == "m2a" else variant, ms(time), megabytes(case["peak_bytes"], variant)]
 
 
 def serving_rows(results: Results) -> Iterator[list[str]]:
     for name, case in results.get("serving", {}).items():
-        rivals = [relative(case[kind], rival) for kind in ("times", "step_ms") for rival in ("one lora", "peft")]
-        yield [name, ms(case["times"]["m2a"]), f"{case['tokens_per_second']['m2a']:,.0f}", *rivals]
+        rivals = [against(case["times"], rival) for rival in ("peft", "one lora")]
+        yield [name, f"{case['tokens_per_second']['m2a']:,.0f}", *rivals]
 
 
 def train_rows(results: Results) -> Iterator[list[str]]:
@@ -141,79 +143,47 @@ def growth_rows(results: Results) -> Iterator[list[str]]:
         for name, case in results.get(section, {}).items():
             times, peaks = case["times"], case["peak_bytes"]
             ratios = times[large]["ms"] / times[small]["ms"], peaks[large] / peaks[small]
-            yield [label + name, ms(times[small]), ms(times[large]), *(f"{ratio:.2f}" for ratio in ratios)]
+            yield [label + name, *(f"{ratio:.2f}×" for ratio in ratios)]
 
 
 def kernel_rows(results: Results) -> Iterator[list[str]]:
     for dtype, case in results.get("kernels", {}).items():
         rates = {name: case["operations"][name] / time["ms"] / 1e6 for name, time in case["times"].items()}
-        both = ("Kronecker, forward", "Kronecker, backward")
-        total = sum(case["operations"][name] for name in both) / sum(case["times"][name]["ms"] for name in both)
-        for name, rate in ({"Kronecker, both passes": total / 1e6} | rates).items():
-            shares = [f"{rate / rates[whole]:.0%}" for whole in ("peak", "our GEMM", "PyTorch's GEMM")]
-            yield [f"{name}, {dtype}", f"{rate:.0f}", *shares]
+        shares = [f"{rates[name] / rates['peak']:.0%}" for name in KERNELS]
+        yield [dtype, f"{rates['peak']:.0f}", *shares]
 
 
 def tables(results: Results) -> str:
     fastkron = results.get("fastkron", {})
+    split_header = ["Case", "ms", *(f"Against {rival}" for rival in SPLIT_RIVALS.values())]
     parts = [
         table(
             "A language model's step, with `speed_up`",
-            ["Case", "M2A, ms", "PEFT", "PEFT's best", "PEFT with Liger", "Peak, MB", "PEFT's", "PEFT's best"],
+            ["Case", "ms", "Against PEFT", "Against PEFT's best", "Against Liger", "Peak MB", "PEFT's", "PEFT's best"],
             speed_up_rows(results),
         ),
         table(
             "Trainers on real text",
-            ["Case", "Contender", "Tokens a second", "M2A is faster by", "Start-up, s"],
+            ["Case", "Tokens a second", "Against PEFT", "Against PEFT's best", "Start-up seconds", "PEFT's"],
             trainer_rows(results),
         ),
-        table("Each part of `speed_up`", ["Case", "ms", "Time ratio", "Peak, MB"], part_rows(results)),
+        table("Each part of `speed_up`", ["Case", "ms", "Peak MB"], part_rows(results)),
         table(
-            "One projection: time",
-            [
-                "Case",
-                "M2A, ms",
-                "Tokens a ms",
-                "Best PyTorch",
-                "Plain LoRA",
-                "PEFT",
-                "Frozen",
-                "Dense",
-                "Ours, no ids",
-                "Forward: best PyTorch",
-                "Forward: plain LoRA",
-            ],
+            "One projection",
+            ["Case", "ms", "Against PyTorch", "Against plain LoRA", "Against our LoRA", "Peak MB", "Plain LoRA's"],
             layer_rows(results),
         ),
         *(
-            table(
-                f"One projection: {part} time", ["Case", "M2A, ms", *SPLIT_RIVALS.values()], split_rows(results, part)
-            )
+            table(f"One projection: {part} time", split_header, split_rows(results, part))
             for part in ("device", "host")
         ),
         table(
-            "One projection: memory",
-            ["Case", "Saved, MB", "Plain LoRA", "Best PyTorch", "Peak, MB", "Plain LoRA", "Best PyTorch"],
-            memory_rows(results),
-        ),
-        table(
-            "Other steps, without `speed_up`",
-            [
-                "Case",
-                "M2A, ms",
-                "PEFT",
-                "PEFT, an adapter each",
-                "Reference backend",
-                "Dense",
-                "Peak, MB",
-                "PEFT's, MB",
-            ],
+            "Other steps",
+            ["Case", "ms", "Against PEFT", "Against PEFT, an adapter each", "Peak MB", "PEFT's"],
             step_rows(results),
         ),
         table(
-            "`generate_batch`",
-            ["Case", "M2A, ms", "Tokens a second", "Ours, one LoRA", "PEFT", "A step: ours, one LoRA", "A step: PEFT"],
-            serving_rows(results),
+            "`generate_batch`", ["Case", "Tokens a second", "Against PEFT", "Against our LoRA"], serving_rows(results)
         ),
         table(
             "Training on a table",
@@ -225,12 +195,12 @@ def tables(results: Results) -> str:
             ["Stage", "Seconds", "Result"],
             ([name, str(stage["seconds"]), stage["status"]] for name, stage in results.get("stages", {}).items()),
         ),
-        table("Growth", ["From, to", "Small, ms", "Large, ms", "Time ratio", "Peak ratio"], growth_rows(results)),
-        table("Kernels", ["Kernel", "GFLOP/s", "Of peak", "Of our GEMM", "Of PyTorch's GEMM"], kernel_rows(results)),
+        table("Growth", ["From, to", "Time", "Peak memory"], growth_rows(results)),
+        table("Share of the CPU's peak rate", ["dtype", "Peak GFLOP/s", *KERNELS], kernel_rows(results)),
         table(
-            "Beside FastKron, forward",
-            ["Case", "M2A, ms", "FastKron"],
-            ([name, ms(case["times"]["m2a"]), relative(case["times"], "fastkron")] for name, case in fastkron.items()),
+            "Beside FastKron",
+            ["Forward pass", "ms", "Against FastKron"],
+            ([name, ms(case["times"]["m2a"]), against(case["times"], "fastkron")] for name, case in fastkron.items()),
         ),
     ]
     return f"## {describe(results['hardware'])}\n\n" + "\n".join(part for part in parts if part)

@@ -126,5 +126,5 @@ def test_the_terminal_and_the_report_show_both(measured):
     hardware = {"gpu": "A card", "cpu": "A CPU", "threads": 1, "torch": "2"}
     results = {"hardware": hardware, "layer": {str(case): {"times": times}}}
     device, _, host = report.tables(results).partition("device time")[2].partition("host time")
-    assert f"| {case} | 0.02 ±0% | not captured | not captured | 150.00 |" in device
-    assert f"| {case} | 0.5 ±0% | 0.40 | 0.20 | 0.50 |" in host
+    assert f"| {case} | 0.02 ±0% | not captured | not captured | 150× faster |" in device
+    assert f"| {case} | 0.5 ±0% | 2.50× slower | 5.00× slower | 2.00× slower |" in host
