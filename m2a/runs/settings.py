@@ -16,6 +16,7 @@ DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 LABEL_TASKS = ("classification", "regression")
 _CONFIG = M2AConfig.recommended({"user": 1})
 _MODEL, _TRAINING, _ABLATIONS = "model", "training", "the paper's ablations"
+_TARGETS = "May be repeated: a layer's name, all-linear, query-value or task-head"
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,12 @@ class Settings:
         choices=FINE_KINDS,
     )
     fine_rank: int = setting(_CONFIG.fine_rank, _MODEL, "rank of that LoRA")
+    coarse_targets: tuple[str, ...] = setting(
+        (), _MODEL, f"layers with the shared adapter; unset is the paper's. {_TARGETS}", metavar="LAYER"
+    )
+    fine_targets: tuple[str, ...] = setting(
+        (), _MODEL, f"layers with an adapter for each id; unset is query-value. {_TARGETS}", metavar="LAYER"
+    )
     coarse: str = setting("lora", _ABLATIONS, "the adapter that all ids share", choices=("lora", "kron", "none"))
     fine: bool = setting(True, _ABLATIONS, "the per-id adapters")
     without_attribute: tuple[str, ...] = setting(
@@ -186,8 +193,8 @@ class Settings:
     def changed(self, **changes: Any) -> "Settings":
         """Return these settings with `changes`, which may name fields of the recipe too."""
         in_recipe = {field.name: changes.pop(field.name) for field in fields(M2ARecipe) if field.name in changes}
-        if "without_attribute" in changes:
-            changes["without_attribute"] = tuple(changes["without_attribute"])
+        for name in changes.keys() & {"without_attribute", "coarse_targets", "fine_targets"}:
+            changes[name] = tuple(changes[name])
         if self.fine_kind == "kron" and changes.get("fine_kind") == "lora":  # A preset's values do not suit it.
             changes.setdefault("storage", "table")
             changes.setdefault("kron_side", None)
@@ -204,9 +211,13 @@ class Settings:
 def refuse_idle(settings: Settings, given: Collection[str], lacking: str | None) -> None:
     """Refuse a setting that the others leave without effect. With no ids, `lacking` is the flag that gives some."""
     lora, side = settings.fine_kind == "lora", "kron_side" in given and settings.kron_side and settings.coarse != "kron"
+    remedy = f"it needs {lacking}" if lacking else "leave out --no-fine"
     if (lora or side) and (lacking or not settings.fine):
-        remedy = f"it needs {lacking}" if lacking else "leave out --no-fine"
         raise ValueError(f"{'--fine-kind lora' if lora else '--kron-side'} shapes an id's own adapter, so {remedy}")
+    if "fine_targets" in given and (lacking or not settings.fine):
+        raise ValueError(f"--fine-targets places an id's own adapter, so {remedy}")
+    if "coarse_targets" in given and settings.coarse == "none":
+        raise ValueError("--coarse-targets places the shared adapter, so leave out --coarse none")
     if "fine_rank" in given and not lora:
         raise ValueError("--fine-rank is the rank of an id's LoRA, so it needs --fine-kind lora; or use --kron-side")
     if "id_dim" in given and lora:
@@ -237,7 +248,8 @@ def check_lists(columns: Columns, settings: Settings) -> None:
 
 # What format 1 of `run.json` and its `started.json` lack, with the values that their runs have.
 LATER_COLUMNS = {"multi_valued": (), "list_separator": None, "prompt": None, "chat": False}
-LATER_SETTINGS = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "load_in_4bit": False}
+LATER_SETTINGS: dict[str, Any] = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "load_in_4bit": False}
+LATER_SETTINGS |= {"coarse_targets": (), "fine_targets": ()}
 
 # The values of `--preset`.
 PRESETS = {

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -16,7 +16,10 @@ from m2a.wrapper.pretrained import settings_of
 from m2a.wrapper.structure import Modules
 from m2a_kernels import factor_shapes
 
-ALL_LINEAR = "all-linear"
+# Names for sets of layers, in any architecture. No module's name has a hyphen.
+ALL_LINEAR, QUERY_VALUE, TASK_HEAD = "all-linear", "query-value", "task-head"
+# The most features of the head that an id weighs for each output.
+_HEAD_FEATURES = 16
 
 # Layers of one parent that are given the same input.
 _SIBLINGS = (
@@ -79,6 +82,10 @@ def find_targets(model: nn.Module, config: M2AConfig) -> list[Target]:
         attention, feed_forward = by_structure(usable, modules)
         attention = attention if attention - set(mixed) else feed_forward
 
+    task_head = find_head(model, M2AConfig())
+    head = {name for name in layers if structure.is_under(name, task_head)}
+    sets = {ALL_LINEAR: body, QUERY_VALUE: attention, TASK_HEAD: head}
+
     def select(setting: str, default: set[str], faults: Mapping[str, str]) -> set[str]:
         patterns = getattr(config, setting)
         if patterns is None:
@@ -94,7 +101,8 @@ def find_targets(model: nn.Module, config: M2AConfig) -> list[Target]:
         for pattern in patterns:
             if pattern == ALL_LINEAR:
                 fused.difference_update(body)
-                named = body - set(faults) or body
+            if pattern in sets:
+                named = sets[pattern] - set(faults) or sets[pattern]
             else:
                 named = _named(setting, [pattern], layers)
                 named = named - towers or named if setting == "fine_targets" else named
@@ -108,7 +116,21 @@ def find_targets(model: nn.Module, config: M2AConfig) -> list[Target]:
 
     fine = select("fine_targets", attention, mixed | bypassed) if active_attributes(config) else set()
     coarse = select("coarse_targets", attention | feed_forward, bypassed)
+    if TASK_HEAD in (config.fine_targets or ()):
+        outputs = {name: layers[name] for name in head & fine if not matches(name, config.factor_shapes)}
+        config = replace(config, factor_shapes={**config.factor_shapes, **_output_shapes(outputs, model)})
     return _describe(modules, config, fine, coarse, fused)
+
+
+def _output_shapes(head: Modules, model: Any) -> dict[str, tuple[int, int, int, int]]:
+    """With q = m, a layer of two or five outputs would give an id one or two features to weigh. So m is 1 there."""
+    shapes = {}
+    for name, layer in head.items():
+        d_in, d_out = widths(layer)
+        if d_out == model.config.num_labels:
+            p, q, _, _ = factor_shapes(d_in, d_in, _HEAD_FEATURES)
+            shapes[name] = p, q, 1, d_out
+    return shapes
 
 
 def released_targets(model: nn.Module, config: M2AConfig) -> list[Target]:

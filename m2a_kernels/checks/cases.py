@@ -63,6 +63,7 @@ CASES = {
     "odd_widths": Case(35, (Output(33, (3,), ((7, 5, 3, 11),)),)),
     "prime_widths": Case(37, (Output(29, (1,), ((37, 1, 1, 29), (1, 37, 29, 1)), bias=False),)),
     "mixed_shapes": Case(48, (Output(80, (20, 1), (((12, 4, 4, 20)), (3, 16, 5, 16), (12, 4, 4, 20))),)),
+    "task_head": Case(48, (Output(2, (), ((3, 16, 1, 2),) * 2),), (1,) * 19),
     "five_attributes": Case(48, (Output(48, (4,), (_SMALL,) * 5),)),
     "large_rank": Case(48, (Output(48, (136,), (_SMALL,)),)),
     "gates": Case(48, (_GATED,)),
