@@ -215,22 +215,19 @@ def table(results: dict[str, dict[str, str]]) -> str:
         f"{counts['right']} of {built} are right ({counts['right'] / max(1, built):.1%}), {counts['refused']} refused "
         f"when wrapped, {counts['wrong']} wrong and {counts['fails']} failing later.",
         "",
-        "| Kind | Model types | Per-user and shared | Shared only | Packed batches |",
-        "|---|---|---|---|---|",
+        "| Kind | Packed by | Model types |",
+        "|---|---|---|",
     ]
     alike: dict[tuple[str, ...], list[str]] = {}
     for key, result in results.items():
         if result["verdict"] == "right":
             kind, name = key.split("/")
-            fine, coarse = (
-                ", ".join(f"`{leaf}`" for leaf in sorted(result[part].split())) for part in ("fine", "coarse")
-            )
-            alike.setdefault((kind, fine, coarse, result["packed"] or "no"), []).append(name)
-    lines += [f"| {kind} | {', '.join(names)} | {' | '.join(rest)} |" for (kind, *rest), names in alike.items()]
-    if others := {key: result for key, result in results.items() if result["verdict"] not in ("right", "not built")}:
-        lines += ["", "| Architecture | Verdict | Reason |", "|---|---|---|"]
-        lines += [f"| {key} | {result['verdict']} | {result['reason']} |" for key, result in others.items()]
+            alike.setdefault((kind, result["packed"] or "none"), []).append(name)
+    lines += [f"| {kind} | {packed} | {', '.join(names)} |" for (kind, packed), names in sorted(alike.items())]
     for text, field, value in (
+        ("Refused, with the reason, when wrapped", "verdict", "refused"),
+        ("**Wrong**", "verdict", "wrong"),
+        ("**Failing**", "verdict", "fails"),
         ("`generate` is not checked where the plain tiny model's own fails", "generate", "not in the plain model"),
         ("Not checked, because the plain model could not be built tiny or run on text alone", "verdict", "not built"),
     ):
@@ -257,7 +254,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         key = f"{kind}/{name}"
         if {key, name} & set(args.names) if args.names else results.get(key, {}).get("verdict") != "right":
             results[key] = _apart(check, kind, name, **settings)
-            print(key, results[key]["verdict"], results[key].get("reason", ""), flush=True)
+            print(key, *(f"{name}: {value};" for name, value in results[key].items()), flush=True)
             if args.results:
                 args.results.write_text(json.dumps(results, indent=1))
     text = table(dict(sorted(results.items())))

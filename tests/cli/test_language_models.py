@@ -394,7 +394,7 @@ def test_the_manuals_commands_run_and_its_export_writes_the_same_text(work, tmp_
     script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     commands = re.findall(r"^m2a (.*)", script, re.MULTILINE)
     subprocess.run(["sh", "-ec", re.sub(r"(?m)^(m2a|torchrun) .*", "", script)], check=True)  # It writes the tables.
-    assert len(commands) > 10 and [m2a(*shlex.split(command)) for command in commands] == [0] * len(commands)
+    assert len(commands) == 10 and [m2a(*shlex.split(command)) for command in commands] == [0] * len(commands)
     (snippet,), names = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL), {}
     exec(snippet, names)
     assert names["text"] and names["text"] == pd.read_csv("likeliest.csv")["generated"][0]

@@ -1,4 +1,4 @@
-"""The memory formula in docs/scaling.md: against a real run, and as the source of that page's 8B table."""
+"""A formula for the memory of training: against a real run, and as the source of the 8B table in docs/scaling.md."""
 
 import gc
 import logging

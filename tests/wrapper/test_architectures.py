@@ -42,4 +42,4 @@ def test_the_table_counts_what_could_be_built():
     others = {"masked/c": {"verdict": "refused", "reason": "why"}, "causal/d": {"verdict": "not built"}}
     text = architectures.table({"seq2seq/a": right, "seq2seq/b": right, **others})
     assert "2 of 3 are right (66.7%), 1 refused" in text
-    assert "| seq2seq | a, b | `q`, `v` | `wi` | no |" in text and "(1): causal/d." in text
+    assert "| seq2seq | none | a, b |" in text and "wrapped (1): masked/c." in text and "(1): causal/d." in text
