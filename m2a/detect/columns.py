@@ -65,7 +65,10 @@ def _mark_duplicates(results: dict[str, dict[str, Any]], ids: dict[str, np.ndarr
 
 
 def judge(candidates: Mapping[str, Sequence[str]], baseline: Baseline, *, seed: int) -> dict[str, dict[str, Any]]:
-    """Return each column's figures and verdict. The columns that can be tested share one level (Bonferroni)."""
+    """Return each column's figures and verdict. The columns that can be tested share one level (Bonferroni).
+
+    An empty cell counts as one more id.
+    """
     blind = baseline.without_text()
     gain, gain_alone = Gain(baseline), Gain(blind)
     results: dict[str, dict[str, Any]] = {}

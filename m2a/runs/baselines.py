@@ -58,7 +58,8 @@ def ids_alone(
 ) -> np.ndarray:
     """Return the dev outputs of a model that only adds up a bias for each id, or the mean of a list's.
 
-    The dev rows choose how far the biases shrink, as they choose the real model's checkpoint.
+    The dev rows choose how far the biases shrink, as they choose the real model's checkpoint. There is no term for
+    a pair of ids, such as one voter's taste in one statement, so a factor model may do better.
 
     Args:
         ids, dev_ids: From `Run.ids`. An unknown id, −1, gets the bias that training's empty cells earned.

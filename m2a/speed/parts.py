@@ -37,6 +37,10 @@ def speed_up(model: M2AModel, *, without: str | Iterable[str] = ()) -> Report:
     - `packing`: the layers skip padding
     - `blocks`: training runs the transformer's blocks compiled, or with Liger's kernels
 
+    With `loss`, `output.logits` is computed when it is first read, and a head that trains is copied in each call. With
+    `packing`, outputs at padded places are placeholders; if your loss reads them, pass `without="packing"`. A call with
+    a cache is not packed, so in evaluation pass `use_cache=False`.
+
     Args:
         without: parts to leave out. Any that an earlier call applied are taken out again.
     """

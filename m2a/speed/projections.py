@@ -1,7 +1,8 @@
 """Let all projections of one input share a call, so that it is read, saved and differentiated once.
 
 Wrapping does that only where one of them has an adapter for each id. Nothing is joined or copied: a call takes each
-layer's own weight, and each LoRA has its own dropout mask.
+layer's own weight, and each LoRA has its own dropout mask. Rearranging frozen weights ahead of time would need a copy
+of them for each pass, and gave no steady gain.
 """
 
 from torch import nn

@@ -60,6 +60,7 @@ class M2ACollator:
         max_length: A longer `text` keeps its head and its tail. `input_ids` are taken as they are.
         end_of_text: For a causal language model, which otherwise never learns to stop: end each `text` with the
             tokenizer's end-of-text token, and add `labels`. A longer text then keeps its head, and gets no end.
+            Unlike `m2a train`, it adds no start token where the tokenizer adds none.
     """
 
     def __init__(self, tokenizer: Any, model: "M2AModel", *, max_length: int = 512, end_of_text: bool = False) -> None:

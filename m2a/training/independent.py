@@ -28,7 +28,8 @@ class IndependentTrainer(M2ATrainer):
     """An `M2ATrainer` in which no id's result depends on another's data. It takes `M2AConfig.independent`.
 
     An id gets the gradient of the mean loss of its own samples in a step, and AdamW's update, with `weight_decay`. An
-    id that is absent from a step does not move. Learning rates, early stopping and random draws are shared.
+    id that is absent from a step does not move. Learning rates, early stopping, the steps that `GradScaler` skips and
+    random draws are shared. Batches must be padded, and not packed.
     """
 
     def __init__(self, model: M2AModel, *args: Any, **kwargs: Any) -> None:

@@ -19,6 +19,7 @@ class M2ARecipe:
 
     The personal view is the model with ids, and the general view is the model with ids hidden. The default is one view
     and no LM loss. `M2ARecipe.paper()` is the paper's recipe. `m2a train --help-all` shows each field's help.
+    For a language model the KL term's weight is `token_kl_weight`, which is 0 in both recipes; `kl_weight` is ignored.
     """
 
     lm_weight: float = setting(0.0, _LOSS, "weight of the masked or next-token loss beside the task's own")

@@ -73,7 +73,10 @@ class M2ATrainer(Trainer):
     It takes `Trainer`'s arguments, by keyword, and a `recipe`. With a tokenizer as `processing_class`, the default
     collator is `M2ACollator`. Evaluation reports the personal view as `eval_*` and the general view as
     `eval_general_*`. Checkpoints hold no frozen weight and no pickle, and `train(resume_from_checkpoint=True)`
-    ends with the parameters of an unbroken run.
+    ends with the parameters of an unbroken run, unless your own collator or data set draws random numbers.
+
+    The optimiser is `create_optimizer`'s whatever `optim` says, unless you pass `optimizers`. With `eval_strategy` and
+    `load_best_model_at_end`, the best state is restored before and after the separation phase.
 
     `objective` is for this package's other methods: it replaces the loss that the recipe would give.
     """

@@ -1,4 +1,8 @@
-"""TRL's trainers, for data with id columns. TRL is imported when one of them is first used."""
+"""TRL's trainers, for data with id columns. TRL is imported when one of them is first used.
+
+A cell has an id's name, a list of names for a multi-valued attribute, or None. A column `attribute_ids` of numbers
+works too. AdamW is replaced by `m2a.create_optimizer`; another `optim` is used as given, on whole tables.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -25,7 +25,10 @@ class DPOTrainer(ComparesPairs, trl.DPOTrainer):
     """`trl.DPOTrainer` for an `M2AModel`, with the same arguments. The data has a column for each attribute.
 
     Without a `ref_model`, the reference is the model as it is when the trainer is made. It shares the frozen weights,
-    and every checkpoint holds it, so a resumed run has the same one.
+    and every checkpoint holds it, so a resumed run has the same one. Your own `ref_model` is not saved.
+
+    `hide_rate` hides an id from both answers of a pair or from neither, in the reference too. An unknown id always
+    takes the general module, whatever `model.unknown` is.
     """
 
     def __init__(self, model: M2AModel, ref_model: Any = None, args: Any = None, *others: Any, **kwargs: Any) -> None:

@@ -19,15 +19,20 @@ class M2AConfig:
 
         ΔW(sample) = coarse_scale·w_c + fine_scale·Σ_known C_a ⊗ D_a[id_a] + general_scale·(unknown ids)·w_g
 
+    The coarse module w_c is shared, each id has a fine module, and the general module w_g stands in for unknown ids.
+
     Args:
         attributes: for each attribute, in the order of the id columns, how many ids it has or a list of their names.
             With none, the model is plain LoRA.
         rank: of the coarse and the general LoRA
-        fine_kind: what each id gets: a Kronecker term, "kron", or a whole LoRA of `fine_rank`, "lora"
+        fine_kind: what each id gets: a Kronecker term, "kron", or a whole LoRA of `fine_rank`, "lora". As in PEFT,
+            a LoRA adapts a fused query, key and value whole.
         storage: "table" keeps each id's D for every projection. "projected" keeps `id_dim` numbers for an id, and
             each projection maps them to its D.
-        coarse_targets, fine_targets: module names, or their last dotted parts. None means the paper's: query, value
-            and the first feed-forward layer for coarse; query and value for fine. An empty list means none.
+        coarse_targets, fine_targets: module names, their last dotted parts, "query-value", "all-linear" (which adapts
+            fused layers whole) or "task-head". None means the paper's: query, value and the first feed-forward layer
+            for coarse; query and value for fine. An empty list means none. In `fine_targets`, a name that matches both
+            a vision or audio tower and the text part means the text part.
         kron_side: the most that q = m may be, where C is [p, m] and D is [q, n]. One id's term has rank q². None means
             the paper's shapes, which are nearly square.
         factor_shapes: (p, q, m, n) by target name, in place of what `kron_side` gives
@@ -37,7 +42,7 @@ class M2AConfig:
         hide_rate: the chance that each id is treated as unknown in training mode. The general module learns only
             from unknown ids.
         unknown: what serves an unknown id in evaluation mode: the "general" module, the "mean" of the attribute's
-            fine modules, or a "random" one
+            fine modules, which reads the whole table in each call, or a "random" one
         logit_bias: also learn a bias on a classifier's logits for each id
         train_backbone: train and save the backbone too (the paper's M2A‡)
         head_modules: modules that train in full and are saved. None means a classifier's head and pooler.

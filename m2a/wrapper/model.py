@@ -34,9 +34,11 @@ def get_m2a_model(
     """Add M2A's modules to a Hugging Face model, in place, and freeze the rest. The result starts out equal to it.
 
     Args:
-        model: may be a `PeftModel`, whose LoRA becomes the coarse module. Use only the result afterwards.
+        model: may be a `PeftModel`, whose LoRA becomes the coarse module; `rank` rises to that LoRA's if it is lower.
+            Use only the result afterwards.
         backend: passed to `m2a_kernels`
-        host_tables: keep the tables in host memory, wherever the model goes
+        host_tables: keep the tables and their optimiser state in host memory, wherever the model goes. Neither this
+            nor `backend` is saved.
     """
     if from_peft.is_peft(model):
         return from_peft.take_over(model, config, M2AModel, backend=backend, host_tables=host_tables)
@@ -45,6 +47,9 @@ def get_m2a_model(
 
 class M2AModel(Persistence):
     """A Hugging Face model with an adapter for every id. Attributes that it lacks are the backbone's.
+
+    `get_m2a_model` makes one. Called directly, the class also takes `format_1_targets=True`, which adapts the layers
+    that release 0.1.0 chose, so that its checkpoints can be resumed.
 
     Attributes:
         backbone: the Hugging Face model. Call the wrapper, which brings the ids.
@@ -132,6 +137,8 @@ class M2AModel(Persistence):
         """transformers' continuous batching, with a row of `attribute_ids` for each list of tokens in `inputs`.
 
         Returns its `GenerationOutput`s by name, in the order of `inputs`, and raises if any request fails.
+        Keywords are those of its `generate_batch` and of a `GenerationConfig`, and `max_new_tokens` is required. Tables
+        in host memory switch CUDA graphs off.
         """
         frame, ids = self._new_frame(), None
         if self.m2a_config.attributes and not frame.disabled:
@@ -148,7 +155,14 @@ class M2AModel(Persistence):
         return self.backbone.continuous_batching_context_manager(*args, **kwargs)
 
     def use_ids(self, attribute_ids: Ids) -> contextlib.AbstractContextManager[None]:
-        """Give these ids to the block's calls that bring none, the backbone's too. One row serves all samples."""
+        """Give these ids to the block's calls that bring none, the backbone's too. One row serves all samples.
+
+        The block holds in this thread or asyncio task, and for the consumer of a generator that yields inside it. In a
+        task, such as a Jupyter cell, a compiled call must bring its own ids. A direct call of the backbone is slower,
+        hides no ids and checks no cache; it refuses a logit bias and gradient checkpointing.
+
+        With `multi_valued`, one sample of a tensor is `ids[:1]`: `ids[0]` would be read as [samples, attributes].
+        """
         device = execution_device(self.backbone)
         ids = self._checked(attribute_ids, 1, attribute_ids.device if isinstance(attribute_ids, Tensor) else device)
         served = self._binder.resolve(ids, self.unknown)
@@ -174,7 +188,7 @@ class M2AModel(Persistence):
         return super().train(mode)
 
     def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
-        """As on the backbone, and the model still compiles whole."""
+        """As on the backbone. To compile the model whole, call this one, or the backbone's before wrapping."""
         self.backbone.gradient_checkpointing_enable(*args, **kwargs)
         recomputation.prepare(uncompiled(self.backbone))
 

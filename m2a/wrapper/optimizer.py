@@ -32,7 +32,12 @@ def create_optimizer(
     """Return an optimiser for all that trains in the model, whose step costs the same for any number of ids.
 
     Rows that are not in the batch do not move. `GradScaler`, `clip_grad_norm_(model.parameters(), ...)`, `zero_grad`
-    and schedulers work as with any optimiser.
+    and schedulers work as with any optimiser. Create it again after `add_ids`, or after changing what trains.
+
+    While it lives, a table's `.grad` is [touched ids, width], and no other optimiser may step on the tables. A penalty
+    on a table, or an operation between `.grad` and a tensor of the table's shape, makes that step's gradient dense; the
+    latter raises under FSDP2 and in `torch._foreach_*`. In a compiled model, `torch.autograd.grad` gives a table no
+    gradient, and `backward(inputs=...)` gives it one even if it is not named.
 
     Args:
         model: an M2AModel, or a module around one, such as DDP's
@@ -46,7 +51,8 @@ def create_optimizer(
             of steps that the row has taken.
         max_grad_norm: clip inside `step`. Leave it out if the training loop clips.
         row_wise: False trains the tables with plain AdamW, as the paper does, at a cost that grows with them
-        second_moment: Adam keeps one for each "row", or as usual for each "number", which takes one more table
+        second_moment: Adam keeps one for each "row", or as usual for each "number", which takes one more table and
+            runs without the CUDA kernel
     """
     wrapped = [module for module in model.modules() if isinstance(module, M2AModel)]
     if len(wrapped) != 1:

@@ -117,9 +117,13 @@ class Persistence(Parts):
     ) -> Self:
         """Wrap a fresh backbone and load what `save_pretrained` wrote. The result is in evaluation mode.
 
+        The backbone gets the saved token ids, `problem_type` and generation config, except where you have changed them.
+        If its frozen weights or other settings differ from those of training, you get a warning.
+
         Args:
             folder: or the name of a repository on the Hub
-            mmap: leave the tables in the file, and read only the rows that are used. The file never changes.
+            mmap: leave the tables in the file, and read only the rows that are used, so their checksum is not checked.
+                The file never changes.
             options: for the Hub: `revision`, `subfolder`, `token`, `cache_dir`, `local_files_only`, `force_download`
         """
         _check_plain(model)
@@ -146,6 +150,9 @@ class Persistence(Parts):
         **settings: Any,
     ) -> Self:
         """Wrap a fresh backbone, with a PEFT LoRA for each id of one attribute. The result is in evaluation mode.
+
+        Ranks and layers that an id's folder lacks are zeros, which never train. `lora_dropout` is not read, so pass
+        `dropout`.
 
         Args:
             folders: such as `{"user": {"ann": "loras/ann", "bo": "loras/bo"}}`. Ranks, scales and layers may differ.
@@ -184,7 +191,8 @@ class Persistence(Parts):
         """Write one row of ids, or else the general view, as a LoRA for `peft.PeftModel.from_pretrained`.
 
         It is exact, has the least rank that all its layers fit, and holds a classifier's head and logit bias. A name
-        that the model does not have is refused. Under FSDP2 every rank must call it.
+        that the model does not have is refused. Under FSDP2 every rank must call it, and a frozen head is left out even
+        if the backbone's checkpoint lacks it.
         """
         view, config = self._view(attribute_ids), self.m2a_config
         to_peft.check_ids(attribute_ids, self._names)
