@@ -29,11 +29,41 @@ def make_parser(description: str | None, model: str) -> argparse.ArgumentParser:
     return parser
 
 
+def make_trial_parser(description: str | None, name: str) -> argparse.ArgumentParser:
+    """For a script whose results are kept in `experiments/results/`."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, nargs="?", help="the folder that holds the data sets")
+    default = Path(__file__).parent / "results" / f"{name}.jsonl"
+    parser.add_argument("--results", type=Path, default=default, help="name a new file to repeat the published runs")
+    parser.add_argument("--precision", default="fp32", help="as in m2a train (default: %(default)s)")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return parser
+
+
+class Results:
+    """A file with a line of JSON for each finished trial. Several processes may add to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def all(self) -> list[dict[str, Any]]:
+        return list(map(json.loads, self.path.read_text().splitlines())) if self.path.is_file() else []
+
+    def get(self, trial: Any) -> dict[str, Any] | None:
+        return next((result for result in self.all() if result["trial"] == trial), None)
+
+    def add(self, trial: Any, result: dict[str, Any]) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self.path.open("ab", buffering=0) as file:  # One write, so that lines cannot interleave.
+            file.write(json.dumps({"trial": trial} | result, separators=(",", ":")).encode() + b"\n")
+
+
 def parse_changes(text: str) -> dict[str, Any]:
     """Read `lr=3e-3,storage=projected,fine=false`."""
     pairs = (item.split("=", 1) for item in text.split(",") if item)
     return {
-        name: value if value.isalpha() and value not in ("true", "false") else json.loads(value)
+        name: value if value[0].isalpha() and value not in ("true", "false", "null") else json.loads(value)
         for name, value in pairs
     }
 

@@ -1,16 +1,14 @@
-"""Meta-DTL against each task alone and plain multi-task training, with little data.
+"""Meta-DTL's ingredients, added one at a time to plain multi-task training.
 
-Every method makes the same number of passes over each row, and gets three trials on seed 0, judged on dev rows:
-two learning rates, then a third rate (the baselines) or a second entropy weight (Meta-DTL).
-Processes may share --results if their --groups differ. A last call with all groups prints the whole table.
+Every method has the defaults of `m2a transfer`, and keeps its best state on dev rows. Each finished run is added to the
+results file, and skipped the next time. Without DATA, this only prints the table.
 """
 
-import json
-import sys
+import argparse
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -20,127 +18,98 @@ import pandas as pd
 from experiments import records
 from m2a.data.tables import read_table
 from m2a.runs.run import Run
-from m2a.runs.settings import DEFAULT_MODEL
+from m2a.runs.settings import DEFAULT_MODEL, Machine
 from m2a.transfer import TransferTask, train_transfer
-from m2a.transfer.settings import REPORT_FILE
 
-GROUPS = {"reviews": ("sst5", "amazon", "imdb"), "inference": ("mnli", "scitail"), "lexical": ("shwartz", "bless")}
-LABEL_NAMES = {
-    "sst5": {1: "very negative", 2: "negative", 3: "neutral", 4: "positive", 5: "very positive"},
-    "shwartz": {"True": "hypernymy", "False": "not hypernymy"},
-    "bless": {
-        "attri": "attribute",
-        "coord": "co-hyponymy",
-        "event": "event",
-        "hyper": "hypernymy",
-        "mero": "meronymy",
-        "random": "unrelated",
-    },
-}
+TASKS = ("sst5", "amazon", "imdb")
+LABEL_NAMES = {"sst5": {1: "very negative", 2: "negative", 3: "neutral", 4: "positive", 5: "very positive"}}
+RIVAL = "Multi-task"
 METHODS: dict[str, dict[str, Any]] = {
     "Each task alone": {"method": "single"},
-    "Multi-task": {"method": "multi-task"},
-    "Meta-DTL": {"method": "meta-dtl"},
-    "Meta-DTL, task attribute": {"method": "meta-dtl", "task_attribute": True},
+    RIVAL: {"method": "multi-task"},
+    "Then fine-tuning": {"weighting": "none", "entropy_weight": 0},
+    "And the rows' weights": {"entropy_weight": 0},
+    "And the entropy term: Meta-DTL": {"entropy_weight": 0.1},
+    "And the task as an attribute": {"entropy_weight": 0.1, "task_attribute": True},
 }
-RATES = (1.5e-3, 4e-3)
-ENTROPY_WEIGHTS = (0.1, 0.5)
+MAX_LENGTH, DEV_ROWS = 48, 300
 
 
-@cache
-def sample(data: Path, task: str, part: str, rows: int, seed: int) -> pd.DataFrame:
+def sample(data: Path, task: str, part: str, rows: int | None, seed: int = 0) -> pd.DataFrame:
     """Return random rows, which include every class."""
     table = read_table(data / "transfer" / task / f"{part}.csv", ["text", "label"]).sample(frac=1, random_state=seed)
     return table.iloc[np.argsort(table["label"].duplicated().to_numpy(), kind="stable")[:rows]]
 
 
-def train(args: Any, group: str, method: str, choice: dict[str, float], seed: int) -> Path:
-    """Return the folder of a finished run. The seed draws the training rows too; dev and test rows are fixed."""
-    epochs = args.epochs / 2 if METHODS[method]["method"] == "meta-dtl" else args.epochs
-    settings = {"model": args.model, "max_length": 48, "batch_size": 16, "epochs": epochs, "shared_epochs": epochs}
-    # One evaluation, at the end of a stage: picking the best epoch would cost a third as much again.
-    settings |= {"evals_per_epoch": 1 / epochs, "seed": seed} | METHODS[method] | choice | args.set
-    description = [settings, args.train, args.dev, args.precision]
-    folder = records.folder_for(args.results, f"transfer-{group}-{settings['method']}-{seed}", description)
-    if not (folder / REPORT_FILE).is_file():
-        tasks = [
-            TransferTask(
-                name,
-                sample(args.data, name, "train", args.train, seed),
-                dev=sample(args.data, name, "dev", args.dev, 0),
-                label_names=LABEL_NAMES.get(name, {}),
-            )
-            for name in GROUPS[group]
-        ]
-        start = time.process_time()
-        train_transfer(tasks, folder, overwrite=True, pictures=False, **settings, **asdict(records.machine_from(args)))
-        note = f"dev {100 * dev_accuracy(folder):.1f}, {time.process_time() - start:.0f} s of CPU"
-        print(f"{group}, {method}, seed {seed}, {choice}: {note}", file=sys.stderr, flush=True)
-    return folder
-
-
-def dev_accuracy(folder: Path) -> float:
-    tasks = json.loads((folder / REPORT_FILE).read_text())["tasks"]
-    return float(np.mean([task["dev"]["accuracy"] for task in tasks.values()]))
-
-
-def tune(args: Any, group: str, method: str) -> dict[str, float]:
-    def best(choices: list[dict[str, float]]) -> dict[str, float]:
-        return max(choices, key=lambda choice: dev_accuracy(train(args, group, method, choice, 0)))
-
-    if METHODS[method]["method"] == "meta-dtl":
-        first = best([{"lr": rate, "entropy_weight": ENTROPY_WEIGHTS[0]} for rate in RATES])
-        return best([first, first | {"entropy_weight": ENTROPY_WEIGHTS[1]}])
-    first = best([{"lr": rate} for rate in RATES])
-    return best([first, {"lr": first["lr"] / 2 if first["lr"] == RATES[0] else first["lr"] * 2}])
-
-
-def accuracy_on_test(args: Any, folder: Path, task: str) -> float:
-    def evaluate() -> dict[str, Any]:
-        return Run.load(folder / task, records.machine_from(args)).evaluate(
-            sample(args.data, task, "test", args.test, 0)
+def run(args: argparse.Namespace, method: str, seed: int) -> dict[str, Any]:
+    """The seed draws the training rows too. Dev and test rows are fixed."""
+    tasks = [
+        TransferTask(
+            name,
+            sample(args.data, name, "train", args.train, seed),
+            dev=sample(args.data, name, "dev", DEV_ROWS),
+            label_names=LABEL_NAMES.get(name, {}),
         )
+        for name in args.tasks
+    ]
+    machine, start = Machine(precision=args.precision, progress=False), time.monotonic()
+    settings = {"model": args.model, "max_length": MAX_LENGTH, "seed": seed} | METHODS[method] | args.set
+    with tempfile.TemporaryDirectory() as scratch:
+        report = train_transfer(tasks, scratch, pictures=False, **settings, **asdict(machine))
+        result: dict[str, Any] = {"shared_dev_accuracy": report.get("trials", [{}])[0].get("dev_accuracy"), "tasks": {}}
+        for name, own in report["tasks"].items():
+            test = records.measure(Run.load(Path(scratch, name), machine), sample(args.data, name, "test", None))
+            result["tasks"][name] = {
+                "dev": {key: own["dev"][key] for key in ("accuracy", "log_loss")},
+                "weights": own.get("weights"),
+                "log_loss": test["log_loss"],
+                "hits": "".join(map(str, test["hits"])),
+            }
+    return result | {"seconds": round(time.monotonic() - start)}
 
-    return 100 * records.kept(folder / task / f"test-{args.test}.json", evaluate)["accuracy"]
+
+def _hits(results: Sequence[dict[str, Any]], task: str) -> np.ndarray:
+    """Return [seeds, test rows]."""
+    return np.array([list(result["tasks"][task]["hits"]) for result in results], dtype=float)
 
 
-def spread(values: np.ndarray, sign: str = "") -> str:
-    return f"{values.mean():{sign}.1f}" + (f" ± {values.std(ddof=1):.1f}" if len(values) > 1 else "")
+def print_table(found: dict[str, list[dict[str, Any]]], tasks: Sequence[str]) -> None:
+    """A difference's standard error is over test rows, after averaging each row over the seeds."""
+    rows = []
+    for method, results in found.items():
+        accuracies = [100 * _hits(results, task).mean() for task in tasks]
+        leads = [100 * (_hits(results, task) - _hits(found[RIVAL], task)) for task in tasks]
+        means, errors = np.array([records.mean_and_error(lead.mean(0)) for lead in leads]).T
+        by_seed = np.mean([lead.mean(1) for lead in leads], axis=0)
+        lead = [f"{means.mean():+.1f} ± {np.linalg.norm(errors) / len(tasks):.1f}"]
+        lead.append(", ".join(f"{value:+.1f}" for value in by_seed))
+        figures = [f"{value:.1f}" for value in (*accuracies, np.mean(accuracies))]
+        rows.append([method, *figures, *(["", ""] if method == RIVAL else lead)])
+    records.print_table(["Test accuracy (%)", *tasks, "Mean", "Minus multi-task", "Seed by seed"], rows)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = records.make_parser(__doc__, DEFAULT_MODEL)
-    parser.add_argument("--groups", nargs="+", choices=tuple(GROUPS), default=list(GROUPS))
+    parser = records.make_trial_parser(__doc__, "transfer")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="the backbone (default: %(default)s)")
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), help="folders under DATA/transfer")
+    parser.add_argument("--methods", nargs="+", choices=tuple(METHODS), default=list(METHODS), help="those to train")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--epochs", type=float, default=4, help="passes over a row, all stages (default: %(default)s)")
-    for part, rows in (("train", 200), ("dev", 100), ("test", 300)):
-        parser.add_argument(f"--{part}", type=int, default=rows, help="most rows of a task (default: %(default)s)")
+    parser.add_argument("--train", type=int, default=1000, help="most rows of a task (default: %(default)s)")
+    parser.add_argument("--set", type=records.parse_changes, default={}, metavar="NAME=VALUE,…", help="for every run")
     args = parser.parse_args(argv)
 
-    choices, found = {}, {}
-    for seed in args.seeds:
-        for group in args.groups:
-            for method in METHODS:
-                choices[group, method] = tune(args, group, method)
-                folder = train(args, group, method, choices[group, method], seed)
-                for task in GROUPS[group]:
-                    found.setdefault(method, {}).setdefault(task, []).append(accuracy_on_test(args, folder, task))
+    def trial(method: str, seed: int) -> dict[str, Any]:
+        names = {"method": method, "seed": seed, "train": args.train, "tasks": args.tasks}
+        return names | {"model": args.model, "set": args.set}
 
-    tasks = [task for group in args.groups for task in GROUPS[group]]
-    means = {method: np.mean(list(by_task.values()), axis=0) for method, by_task in found.items()}
-    alone = means["Each task alone"]
-    gains = {method: "" if mean is alone else spread(mean - alone, "+") for method, mean in means.items()}
-    rows = [
-        [method, *(spread(np.array(found[method][task])) for task in tasks), spread(mean), gains[method]]
-        for method, mean in means.items()
-    ]
-    print(f"Test accuracy (%), mean ± standard deviation over seeds {args.seeds}, {args.train} training rows a task\n")
-    records.print_table(["Method", *tasks, "Mean", "Minus alone"], rows)
-    rows = [
-        [method, *(", ".join(f"{value:g}" for value in choices[group, method].values()) for group in args.groups)]
-        for method in METHODS
-    ]
-    records.print_table(["Learning rate and λ, chosen on dev", *args.groups], rows)
+    results = records.Results(args.results)
+    for seed in args.seeds if args.data else ():
+        for method in args.methods:
+            if results.get(trial(method, seed)) is None:
+                results.add(trial(method, seed), run(args, method, seed))
+    found = {method: [results.get(trial(method, seed)) for seed in args.seeds] for method in METHODS}
+    if all(found[RIVAL]):
+        print_table({method: own for method, own in found.items() if all(own)}, args.tasks)
 
 
 if __name__ == "__main__":

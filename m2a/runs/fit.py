@@ -98,7 +98,7 @@ def make_trainer(
         weight_decay=settings.weight_decay,
         max_grad_norm=settings.clip,
         seed=settings.seed,
-        train_sampling_strategy="group_by_length",
+        train_sampling_strategy="group_by_length" if settings.group_by_length else "random",
         bf16=run.precision == "bf16",
         fp16=run.precision == "fp16",
         use_cpu=on_cpu,

@@ -124,6 +124,9 @@ class Settings:
     )
     epochs: float = setting(2, _TRAINING, "most passes over the data")
     batch_size: int = setting(32, _TRAINING, "rows in a batch, for each process")
+    group_by_length: bool = setting(
+        True, _TRAINING, "batch rows of similar lengths, which saves padding but puts a text's rows into one batch"
+    )
     accumulate: int = setting(1, _TRAINING, "batches in an optimiser step")
     max_length: int = setting(256, _MODEL, "most tokens of a row; a classifier keeps a text's head and tail")
     lr: float = setting(1e-3, _TRAINING, "learning rate")
@@ -249,7 +252,7 @@ def check_lists(columns: Columns, settings: Settings) -> None:
 # What format 1 of `run.json` and its `started.json` lack, with the values that their runs have.
 LATER_COLUMNS = {"multi_valued": (), "list_separator": None, "prompt": None, "chat": False}
 LATER_SETTINGS: dict[str, Any] = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "load_in_4bit": False}
-LATER_SETTINGS |= {"coarse_targets": (), "fine_targets": ()}
+LATER_SETTINGS |= {"coarse_targets": (), "fine_targets": (), "group_by_length": True}
 
 # The values of `--preset`.
 PRESETS = {

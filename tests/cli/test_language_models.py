@@ -386,7 +386,7 @@ def test_what_the_other_commands_refuse(work, tmp_path, capsys, command, record,
 def test_the_manuals_commands_run_and_its_export_writes_the_same_text(work, tmp_path, monkeypatch):
     pytest.importorskip("bitsandbytes")
     page = (Path(__file__).parents[2] / "docs/language-models.md").read_text()
-    page = re.sub(r"distilbert/distilgpt2|HuggingFaceTB/[\w-]+", work.llama, page)
+    page = re.sub(r"distilbert/distilgpt2|HuggingFaceTB/[\w-]+", work.llama, page).replace("Fix", "w3")
     monkeypatch.chdir(tmp_path)
     texts = [{"text": f"w{n} good", "author": ("a0122", "a0127")[n % 2]} for n in range(20)]
     for name in ("train.csv", "test.csv"):
@@ -397,7 +397,7 @@ def test_the_manuals_commands_run_and_its_export_writes_the_same_text(work, tmp_
     assert len(commands) == 10 and [m2a(*shlex.split(command)) for command in commands] == [0] * len(commands)
     (snippet,), names = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL), {}
     exec(snippet, names)
-    assert names["text"] and names["text"] == pd.read_csv("likeliest.csv")["generated"][0]
+    assert names["text"] == "w3" + pd.read_csv("likeliest.csv")["generated"][0]
 
 
 def test_a_classifier_does_not_generate(run, data, tmp_path, capsys):

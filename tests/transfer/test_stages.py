@@ -1,15 +1,18 @@
+import copy
 import json
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 from matplotlib.image import imread
 from safetensors.torch import load_file
 from support.tiny_runs import m2a, reviews, save_backbone
+from support.wrapped_models import assert_same
 
 from experiments import transfer as experiment
-from m2a import M2AModel
+from m2a import M2AConfig, M2AModel, get_m2a_model
 from m2a.runs.backbone import load_classifier
 from m2a.runs.run import Run
 from m2a.runs.settings import Machine
@@ -127,6 +130,39 @@ def test_without_its_three_additions_meta_dtl_is_multi_task_training(backbone, t
     assert scores["log_loss"] == pytest.approx(plain["tasks"]["stars"]["dev"]["log_loss"], 1e-4)
 
 
+def test_with_weights_of_1_and_no_entropy_it_is_a_plain_loop_over_all_tasks_and_then_over_each(backbone, tmp_path):
+    """Whole batches, so that the order of rows does not matter, and one evaluation, so that the last state is kept."""
+    options = {"batch_size": 96, "epochs": 4, "shared_epochs": 4, "evals_per_epoch": 0.25, "warmup": 0, "clip": 0}
+    options |= {"schedule": "constant", "weighting": "none", "entropy_weight": 0, "model": backbone}
+    train_transfer(tasks(), tmp_path, **QUICK | options)
+    runs = {name: Run.load(tmp_path / name, Machine(precision="fp32")) for name in ("mood", "stars")}
+    spans, batches = {"mood": slice(0, 2), "stars": slice(2, 5)}, {}
+    for name, table in tables().items():
+        texts = (table[column].tolist() for column in runs[name].columns.texts)
+        labels = torch.tensor([runs[name].labels.names.index(str(label)) for label in table["label"]])
+        batches[name] = runs[name].tokenizer(*texts, padding=True, return_tensors="pt"), labels
+
+    def trained(model, names):
+        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], QUICK["lr"])
+        for _ in range(4):
+            losses = [F.cross_entropy(model(**batches[n][0]).logits[:, spans[n]], batches[n][1]) for n in names]
+            optimizer.zero_grad()
+            torch.stack(losses).mean().backward()
+            optimizer.step()
+        return model
+
+    torch.manual_seed(0)
+    shared = get_m2a_model(load_classifier(backbone, 5, torch.float32), M2AConfig(rank=2), backend="reference").eval()
+    trained(shared, list(runs))
+    for name, run in runs.items():
+        before, after = (
+            model(**batches[name][0]).logits[:, spans[name]]
+            for model in (shared, trained(copy.deepcopy(shared), [name]))
+        )
+        assert_same(run.model(**batches[name][0]).logits, after, 1e-3)
+        assert (after - before).norm() > 0.1 * after.norm()
+
+
 def test_a_trained_backbone_is_saved_and_overwriting_leaves_no_old_shared_model(backbone, tmp_path):
     common = QUICK | {"model": backbone, "shared_epochs": 1, "entropy_weight": 0.1, "train_backbone": True}
     for attribute in (True, False):
@@ -206,15 +242,25 @@ def test_a_setting_that_does_not_apply_is_refused(tmp_path):
 
 
 def test_the_experiment_prints_its_table_and_never_trains_twice(backbone, tmp_path, capsys, monkeypatch):
-    for name, table in zip(("mnli", "scitail"), tables().values(), strict=True):
+    for name, table in tables(8).items():
         (tmp_path / "transfer" / name).mkdir(parents=True)
         for part in ("train", "dev", "test"):
             table.to_csv(tmp_path / "transfer" / name / f"{part}.csv", index=False)
-    flags = f"{tmp_path} --results {tmp_path}/runs --model {backbone} --precision fp32 --groups inference --seeds 0"
-    arguments = f"{flags} --train 8 --dev 4 --test 8 --epochs 2 --set rank=2".split()
-    experiment.main(arguments)
+    flags = f"--results {tmp_path}/results.jsonl --model {backbone} --tasks mood stars --seeds 0"
+    arguments = f"{flags} --set rank=2,epochs=1,shared_epochs=1".split()
+    experiment.main([str(tmp_path), *arguments])
     table = capsys.readouterr().out
-    assert table.count("\n|") == 12 and "nan" not in table and len(list((tmp_path / "runs").iterdir())) == 4 * 3
+    assert table.count("\n|") == 1 + len(experiment.METHODS) and "nan" not in table
     monkeypatch.setattr(M2ATrainer, "train", None)
-    experiment.main(arguments)
-    assert capsys.readouterr().out == table
+    for data in ([str(tmp_path)], []):
+        experiment.main([*data, *arguments])
+        assert capsys.readouterr().out == table
+
+
+def test_the_experiments_table_pairs_rows_and_seeds(capsys):
+    def seeds(*hits):
+        return [{"tasks": {"a": {"hits": own}, "b": {"hits": "1111"}}} for own in hits]
+
+    experiment.print_table({experiment.RIVAL: seeds("1000", "1000"), "New": seeds("1100", "1110")}, ["a", "b"])
+    # Task a's rows gain 0, 100, 50 and 0 points, whose mean has a standard error of 23.9. Task b's gain nothing.
+    assert "| New | 62.5 | 100.0 | 81.2 | +18.8 ± 12.0 | +12.5, +25.0 |" in capsys.readouterr().out
