@@ -14,6 +14,7 @@ from m2a.rows.tables import IdTable, Tables
 from m2a.wrapper.compat import children_of, parameters_of
 from m2a.wrapper.config import M2AConfig, active_attributes
 from m2a.wrapper.layers import Adapter
+from m2a.wrapper.row_layout import logit_terms
 from m2a.wrapper.scope import Binding
 
 _UNMATCHED = 8  # training samples, after which an attribute whose ids were all unknown is reported
@@ -28,7 +29,7 @@ class Binder:
         self.sizes = [rows * columns for rows, columns in self.shapes]
         # Contiguous factors are quicker to check in each layer, and for Kronecker terms that takes a small copy.
         self.stacked = config.fine_kind == "kron" and len(set(self.shapes)) == 1
-        self.multi_valued = set(config.multi_valued)
+        self.multi_valued, self.logit_factors = set(config.multi_valued), config.logit_factors
         self.columns = {name: list(self.counts).index(name) for name in active_attributes(config)}
         self.removed = {name: torch.tensor(sorted(numbers)) for name, numbers in removed.items() if numbers}
         self.unmatched = dict.fromkeys(self.columns, 0)
@@ -53,10 +54,8 @@ class Binder:
         if ids.ndim == 3:
             named = zip(self.columns, columns, strict=True)
             columns, ids = [own if name in self.multi_valued else own[:, 0] for name, own in named], ids.amax(2)
-        bias = None
-        for table, column in zip(tables.bias, columns, strict=False):
-            rows = self._rows(table, column, device, unknown)
-            bias = rows if bias is None else bias + rows
+        biases = [self._rows(*own, device, unknown) for own in zip(tables.bias, columns, strict=False)]
+        bias = logit_terms(biases, self.logit_factors) if biases else None
         if not self.adapters:
             return None, bias
 

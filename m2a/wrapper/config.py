@@ -44,6 +44,8 @@ class M2AConfig:
         unknown: what serves an unknown id in evaluation mode: the "general" module, the "mean" of the attribute's
             fine modules, which reads the whole table in each call, or a "random" one
         logit_bias: also learn a bias on a classifier's logits for each id
+        logit_factors: widen that bias by this many factors for each class. Each pair of a sample's ids adds the dot
+            product of their factors to the class's logit, as in a recommender's matrix factorisation.
         train_backbone: train and save the backbone too (the paper's M2A‡)
         head_modules: modules that train in full and are saved. None means a classifier's head and pooler.
         coarse: "lora", or "kron" for the ablation with KronA as the coarse module
@@ -70,6 +72,7 @@ class M2AConfig:
     hide_rate: float = 0.0
     unknown: str = "general"
     logit_bias: bool = False
+    logit_factors: int = 0
     train_backbone: bool = False
     head_modules: Sequence[str] | None = None
     coarse: str = "lora"
@@ -109,6 +112,13 @@ class M2AConfig:
             scale = getattr(self, name)
             if (scale is not None or name == "coarse_scale") and not (isinstance(scale, Real) and math.isfinite(scale)):
                 raise ValueError(f"{name} is {scale!r}; expected a finite number")
+        if self.logit_factors != 0:
+            self.logit_factors = _positive("logit_factors", self.logit_factors)
+            if not self.logit_bias or len(active_attributes(self)) < 2:
+                raise ValueError(
+                    "logit_factors joins the logit biases of two ids, such as a user's and an item's, so it needs "
+                    "logit_bias and at least two attributes"
+                )
         if self.fine_kind == "lora":
             _check_linear("storage='projected'", self.storage == "projected")
             _check_linear("multi_valued", bool(self.multi_valued))

@@ -1,5 +1,10 @@
-"""What a row of a fine table holds: each fine adapter's factors, one after another, each row-major."""
+"""What an id's rows hold.
 
+A fine table's has each fine adapter's factors, one after another, each row-major. A bias table's has a bias for each
+class, and then each class's `logit_factors`.
+"""
+
+import itertools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -10,6 +15,9 @@ from torch import Tensor
 
 from m2a.wrapper.config import M2AConfig
 from m2a.wrapper.targets import Target
+
+# Ids whose logit factors all started equal would keep them in one plane.
+_FACTORS_SPREAD = 0.1
 
 
 def shapes_in_row(target: Target, config: M2AConfig) -> list[tuple[int, int]]:
@@ -38,6 +46,20 @@ def initial_row(attribute: str, targets: Sequence[Target], config: M2AConfig) ->
         generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{attribute}\n{target.name}".encode()))
         parts += [a.uniform_(-(target.d_in**-0.5), target.d_in**-0.5, generator=generator).flatten(), b.flatten()]
     return torch.cat(parts)
+
+
+def bias_spread(labels: int, config: M2AConfig) -> Tensor:
+    """Return the standard deviation with which each number of a bias table's row starts."""
+    return F.pad(torch.full([labels * config.logit_factors], _FACTORS_SPREAD, device="cpu"), (labels, 0))
+
+
+def logit_terms(rows: Sequence[Tensor], factors: int) -> Tensor:
+    """Return [samples, labels], from each attribute's rows of its bias table."""
+    labels = rows[0].shape[1] // (1 + factors)
+    terms = [own[:, :labels] if factors else own for own in rows]
+    for a, b in itertools.combinations(rows if factors else (), 2):
+        terms.append((a[:, labels:] * b[:, labels:]).unflatten(1, (labels, factors)).sum(2))
+    return sum(terms[1:], terms[0])
 
 
 def lora_row(
