@@ -96,14 +96,17 @@ def _texts_to_write(args: argparse.Namespace) -> dict[str, Any]:
 
 def _settings(args: argparse.Namespace, columns: Columns) -> Settings:
     writes = args.task == "lm"
-    if writes and args.preset == "paper":
-        raise ValueError("--preset paper is the paper's recipe for classifiers; leave it out with --task lm")
+    if writes and args.preset not in ("default", "fast"):
+        raise ValueError(f"--preset {args.preset} is a recipe for classifiers; leave it out with --task lm")
     preset = LM if writes else PRESETS[args.preset]
     changes = flags.given(args, preset)
     if writes and "kl_weight" in changes:
         changes["token_kl_weight"] = changes.pop("kl_weight")
     settings = preset.changed(**changes)
     refuse_idle(settings, changes, None if columns.attributes else "--attribute")
+    paired = len(set(map(column_key, columns.attributes)) - set(map(column_key, settings.without_attribute))) > 1
+    if changes.get("logit_factors") and not (paired and settings.logit_bias):
+        raise ValueError("--logit-factors joins two ids' biases, so it needs two of --attribute, and --logit-bias")
     check_lists(columns, settings)
     return settings
 

@@ -73,7 +73,7 @@ class Machine:
     speed_up: bool | None = setting(
         None,
         "machine",
-        "quicker steps, after some compiling; unset is yes for --preset fast and --task lm",
+        "quicker steps, after some compiling; unset is yes for --preset fast or votes, and --task lm",
     )
     gradient_checkpointing: bool = setting(False, "machine", "recompute activations to save memory")
     host_tables: bool = setting(False, "machine", "keep the ids' rows out of GPU memory")
@@ -163,6 +163,9 @@ class Settings:
         (), _ABLATIONS, "give this attribute no adapters, and keep the full model's scales", metavar="COLUMN"
     )
     logit_bias: bool = setting(_CONFIG.logit_bias, _MODEL, "a per-id bias on the outputs")
+    logit_factors: int = setting(
+        0, _MODEL, "numbers beside that bias, whose dot product for each two of a row's ids is added too"
+    )
     coarse_scale: float = setting(_CONFIG.coarse_scale, _MODEL, "scale of the shared adapter")
     fine_scale: float | None = setting(
         None, _MODEL, "scale of the per-id adapters and their fallback; unset is 1 / (2 × attributes)"
@@ -182,6 +185,8 @@ class Settings:
         for name, limit in (("seed", 2**32), ("warmup", 1), ("weight_decay", math.inf), ("clip", math.inf)):
             if not 0 <= getattr(self, name) < limit:
                 raise ValueError(f"--{name.replace('_', '-')} is {getattr(self, name)}; expected 0 to below {limit}")
+        if self.logit_factors < 0:
+            raise ValueError(f"--logit-factors is {self.logit_factors}; expected 0 or more")
         if self.task != "classification" and self.best_by == "accuracy":
             raise ValueError(f"--task {self.task} has no accuracy: use --best-by loss")
         if self.task == "lm" and self.logit_bias:
@@ -228,7 +233,7 @@ def refuse_idle(settings: Settings, given: Collection[str], lacking: str | None)
     if settings.task == "lm":
         if "id_dim" in given and settings.storage == "table":
             raise ValueError("--id-dim is the size of an id's embedding, so it needs --storage projected")
-        for name in ("lm_weight", "lm_rows", "mask_rate", "temperature", "bias_lr"):
+        for name in ("lm_weight", "lm_rows", "mask_rate", "temperature", "bias_lr", "logit_factors"):
             if name in given:
                 raise ValueError(f"--{name.replace('_', '-')} is for a classifier, and does nothing in --task lm")
     if side and lora:
@@ -252,12 +257,21 @@ def check_lists(columns: Columns, settings: Settings) -> None:
 # What format 1 of `run.json` and its `started.json` lack, with the values that their runs have.
 LATER_COLUMNS = {"multi_valued": (), "list_separator": None, "prompt": None, "chat": False}
 LATER_SETTINGS: dict[str, Any] = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "load_in_4bit": False}
-LATER_SETTINGS |= {"coarse_targets": (), "fine_targets": (), "group_by_length": True}
+LATER_SETTINGS |= {"coarse_targets": (), "fine_targets": (), "group_by_length": True, "logit_factors": 0}
 
 # The values of `--preset`.
 PRESETS = {
     "default": Settings(),
     "fast": Settings(kron_side=4),
+    "votes": Settings(
+        epochs=5,
+        batch_size=128,
+        group_by_length=False,
+        lr=3e-4,
+        kron_side=4,
+        fine_targets=("query-value", "task-head"),
+        logit_factors=16,
+    ).changed(hide_rate=0.02, table_lr=3e-3, bias_lr=7e-2, shrinkage=25.0),
     "paper": Settings(
         epochs=20,
         max_length=500,
@@ -274,24 +288,24 @@ PRESETS = {
         recipe=M2ARecipe.paper(),
     ),
 }
-SPED_UP_PRESETS = ("fast",)
-# The defaults of `--task lm`, and its rows' learning rate by storage. On commit subjects by 58 authors, distilgpt2 had
-# a perplexity of 60.0 with these tables, 59.9 in the paper's shapes, and 61.4 with `projected`.
+SPED_UP_PRESETS = ("fast", "votes")
+# The defaults of `--task lm`, and its rows' learning rate by storage. docs/accuracy.md has the reason for each.
 LM = Settings(
     task="lm",
     model="HuggingFaceTB/SmolLM2-135M",
-    epochs=2,
-    batch_size=16,
+    group_by_length=False,
     max_length=512,
-    lr=2e-3,
-    rank=16,
+    lr=4e-3,
     storage="table",
-    id_dim=16,
+    id_dim=64,
     kron_side=4,
+    coarse_targets=("all-linear",),
+    fine_targets=("all-linear",),
+    coarse_scale=2.0,
     logit_bias=False,
-    recipe=M2ARecipe(hide_rate=0.2, patience=3),
+    recipe=M2ARecipe(hide_rate=0.1, patience=3),
 )
-LM_TABLE_LR = {"table": 3e-3, "projected": 3e-2}
+LM_TABLE_LR = {"table": 3e-3, "projected": 2e-2}
 # No per-id bias on the logits: all that the ids add in `m2a demo` comes through the adapters.
 DEMO = Settings(epochs=1, batch_size=16, lr=3e-3, evals_per_epoch=1, storage="table", logit_bias=False).changed(
     table_lr=QUICK_TABLE_LR["table"], hide_rate=0.1

@@ -73,6 +73,7 @@ class Work:
     def arguments(self, kind, out, *more):
         model = self.gpt2 if kind == "text" else self.llama
         flags = ["--task", "lm", "--attribute", "author", "--rank", 8, "--evals-per-epoch", 1, "--epochs", 2, *QUIET]
+        flags += ["--batch-size", 16]
         return ["train", self.table(kind), "--dev", self.table(kind, 1), "--model", model, "--out", out, *flags, *more]
 
     def train(self, kind, *more):
@@ -346,6 +347,11 @@ def test_two_processes_equal_one_with_twice_the_batch(work, tmp_path):
         ("--prompt question", "no column 'question'"),
         ("--messages completion", "line 1: 'w1 w2 w3' is no conversation"),
         ("--preset paper", "recipe for classifiers"),
+        ("--preset votes", "recipe for classifiers"),
+        ("--logit-factors 4", "does nothing in --task lm"),
+        ("--fine-targets task-head", "has no such layer"),
+        ("--fine-targets q_proj --no-fine", "leave out --no-fine"),
+        ("--coarse-targets q_proj --coarse none", "leave out --coarse none"),
         ("--lm-weight 1", "does nothing in --task lm"),
         ("--bias-lr 1", "does nothing in --task lm"),
         ("--logit-bias", "has no classes"),

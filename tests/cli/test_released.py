@@ -35,7 +35,7 @@ def log_loss(folder):
 
 def test_every_flag_is_read_as_it_was():
     now = flags()
-    now["train --preset"] = now["train --preset"].replace(" fast", "")  # A further choice breaks no script.
+    now["train --preset"] = now["train --preset"].replace(" fast", "").replace(" votes", "")  # They break nothing.
     now["train --task"] = now["train --task"].replace(" lm", "")
     assert {flag: now.get(flag) for flag in RELEASED["flags"]} == RELEASED["flags"]
 

@@ -6,6 +6,8 @@ from sklearn.linear_model import LogisticRegression
 from support.tiny_runs import reviews, save_backbone
 
 from experiments import factors, records, rivals, sets, trials
+from m2a.runs.settings import LM as LM_DEFAULTS
+from m2a.runs.settings import PRESETS
 
 LM = rivals.BASES["lm"]
 
@@ -113,3 +115,10 @@ def test_biases_are_scikit_learns_and_factors_find_two_camps():
     assert biases.logits(ids).tolist() == pytest.approx(expected, abs=1e-3)
     assert np.mean(camps.score(ids, votes)["hits"]) > 0.85 > 0.65 > np.mean(biases.score(ids, votes)["hits"])
     assert camps.logits(torch.tensor([[-1, -1]])).item() == pytest.approx(camps.mean.item(), abs=1e-3)
+
+
+def test_the_final_runs_have_the_settings_that_users_get():
+    trial, design = rivals.parse(list(rivals.FINALS["commits"].values())[-1], rivals.BASES["lm"])
+    unread = {"id_dim": LM_DEFAULTS.id_dim, "max_length": LM_DEFAULTS.max_length, "model": LM_DEFAULTS.model}
+    assert trial.changed(**unread, evals_per_epoch=2) == LM_DEFAULTS and design == trials.Design()
+    assert rivals.parse(list(rivals.FINALS["votes"].values())[-1], rivals.BASES["labels"])[0] == PRESETS["votes"]
