@@ -4,7 +4,6 @@ import itertools
 import logging
 import warnings
 import weakref
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -61,22 +60,14 @@ class IdTable(nn.Module):
             optimiser that asked for it.
         trainable_ids: if not None, only these ids' rows get a gradient
         initial: [width], the row of a new id, or None for zeros. It is neither a parameter nor saved.
-        spread: [width] or None, the standard deviations of noise that is added to it
     """
 
     def __init__(
-        self,
-        attribute: str,
-        column: int,
-        weight: Tensor,
-        *,
-        on_host: bool,
-        initial: Tensor | None = None,
-        spread: Tensor | None = None,
+        self, attribute: str, column: int, weight: Tensor, *, on_host: bool, initial: Tensor | None = None
     ) -> None:
         super().__init__()
         self.attribute, self.column, self.on_host = attribute, column, on_host
-        self.weight, self.initial, self.spread = nn.Parameter(weight), initial, spread
+        self.weight, self.initial = nn.Parameter(weight), initial
         self.trainable_ids: Tensor | None = None
         self._register()
 
@@ -149,19 +140,9 @@ class IdTable(nn.Module):
         self.leave_row_mode()
         guard.watch(self.weight, partial(_refuse_retired, self.key, id(self.weight)))
         weight = torch.cat([self.weight, self.weight.new_zeros(count, self.weight.shape[1])])
-        self.weight = nn.Parameter(weight, self.weight.requires_grad)
-        self.start_rows(len(weight) - count)
-
-    @torch.no_grad()
-    def start_rows(self, first: int) -> None:
-        """Give the zero rows from `first` on their first values. Ranks never exchange tables, so the seed is fixed."""
-        rows = self.weight[first:]
         if self.initial is not None:
-            rows += self.initial.to(rows)
-        if self.spread is not None and not rows.is_meta:
-            generator = torch.Generator("cpu").manual_seed(zlib.crc32(f"{self.attribute}\n{first}".encode()))
-            noise = torch.randn(rows.shape, generator=generator, dtype=torch.float32, device="cpu")
-            rows += (noise * self.spread).to(rows)
+            weight[len(self.weight) :] = self.initial.to(weight)
+        self.weight = nn.Parameter(weight, self.weight.requires_grad)
 
     # Row mode
 

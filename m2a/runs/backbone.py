@@ -174,7 +174,8 @@ def longest_input(backbone: Any, tokenizer: Any) -> int:
     _check_vocabulary(backbone, tokenizer)
     positions = getattr(backbone.config, "max_position_embeddings", tokenizer.model_max_length)
     # RoBERTa numbers its positions from after the padding id.
-    skipped = getattr(getattr(backbone.base_model, "embeddings", None), "padding_idx", -1) + 1
+    embeddings = getattr(backbone.base_model, "embeddings", None)
+    skipped = getattr(embeddings, "padding_idx", -1) + 1 if hasattr(embeddings, "position_embeddings") else 0
     return min(tokenizer.model_max_length, positions - skipped)
 
 

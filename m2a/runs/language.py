@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import nn
 
 from m2a.data.chats import ChatEncoder, at_row, conversations, plain_texts
 from m2a.data.labels import is_labelled
 from m2a.data.texts import Example, TextEncoder
 from m2a.runs.metrics import text_lead, text_score
 from m2a.runs.run import Run
-from m2a.training.lm_head import LMHead
-from m2a.training.objective import Objective, has_auxiliary_loss
+from m2a.training.lm_head import own_head
+from m2a.training.objective import Objective
 from m2a.training.recipe import M2ARecipe
 from m2a.wrapper.config import as_list
 
@@ -79,7 +78,7 @@ class LanguageRun(Run):
 
     def _output_function(self) -> Any:
         model, config = self.model, self.model.config
-        head = nn.Identity() if has_auxiliary_loss(config) else LMHead(model.backbone)
+        head = own_head(model.backbone)
         objective = Objective(M2ARecipe(), "lm", config, self.tokenizer, head, bool(self.columns.attributes))
         return lambda batch: objective.text_losses(model, batch, "personal"), 2
 

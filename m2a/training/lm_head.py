@@ -1,6 +1,7 @@
 """A language model's head on its own."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -26,6 +27,17 @@ class _Output(tuple[Tensor]):
 class _GivenStates(nn.Module):
     """Takes a transformer's place, and returns its `inputs_embeds` as the last hidden state."""
 
+    def __init__(self, replaced: nn.Module) -> None:
+        super().__init__()
+        vars(self)["_replaced"] = replaced
+
+    def __getattr__(self, name: str) -> Any:
+        """OPT calls its transformer's `decoder`, and Falcon-H1 reads a scale there."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        value = getattr(self._replaced, name)
+        return _GivenStates(value) if isinstance(value, nn.Module) else value
+
     def forward(self, *args: Any, inputs_embeds: Tensor, **kwargs: Any) -> Any:
         return _Output([inputs_embeds])
 
@@ -39,13 +51,27 @@ class LMHead(nn.Module):
     def __init__(self, language_model: PreTrainedModel) -> None:
         super().__init__()
         self.headless = copy.copy(language_model)
-        self.headless._modules = {**language_model._modules, language_model.base_model_prefix: _GivenStates()}
+        given = _GivenStates(language_model.base_model)
+        self.headless._modules = {**language_model._modules, language_model.base_model_prefix: given}
         self.last_layer = language_model.get_output_embeddings()
 
     def forward(self, states: Tensor) -> Tensor:
         # The class's own method: a wrapper stored on the instance would be bound to the whole model.
         output = type(self.headless).forward(self.headless, inputs_embeds=states[None])
         return output.logits[0].to(states.device)
+
+
+def has_auxiliary_loss(config: Any) -> bool:
+    """Tell whether a language model adds to its own loss, as a mixture of experts does to balance its routers."""
+    parts = (config, config.get_text_config())
+    return any(getattr(part, name, None) for part in parts for name in ("output_router_logits", "z_loss_coefficient"))
+
+
+def own_head(language_model: PreTrainedModel) -> nn.Module:
+    """Return its `LMHead` or, where only the whole model gives the logits or the loss, an identity for those."""
+    takes_states = "inputs_embeds" in inspect.signature(type(language_model).forward).parameters
+    separable = takes_states and language_model.base_model is not language_model
+    return LMHead(language_model) if separable and not has_auxiliary_loss(language_model.config) else nn.Identity()
 
 
 def load_lm_head(classifier: PreTrainedModel, device: torch.device | None = None) -> LMHead | None:

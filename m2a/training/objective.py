@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from m2a.training.lm_head import is_causal
+from m2a.training.lm_head import has_auxiliary_loss, is_causal
 from m2a.training.recipe import M2ARecipe
 from m2a.training.token_loss import each_token_loss, token_loss
 
@@ -27,12 +27,6 @@ def task_of(backbone: Any) -> str:
             f"{type(backbone).__name__}; the stock Trainer takes any model"
         )
     return "lm"
-
-
-def has_auxiliary_loss(config: Any) -> bool:
-    """Tell whether a language model adds to its own loss, as a mixture of experts does to balance its routers."""
-    parts = (config, config.get_text_config())
-    return any(getattr(part, name, None) for part in parts for name in ("output_router_logits", "z_loss_coefficient"))
 
 
 def mask_tokens(input_ids: Tensor, allowed: Tensor, rate: float, tokenizer: Any) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,8 @@ from transformers.trainer_utils import TrainOutput, has_length
 
 from m2a import M2AModel, create_optimizer
 from m2a.training.collator import M2ACollator, SimilarLengths
-from m2a.training.lm_head import LMHead, load_lm_head
-from m2a.training.objective import Batch, Objective, has_auxiliary_loss, task_of
+from m2a.training.lm_head import load_lm_head, own_head
+from m2a.training.objective import Batch, Objective, task_of
 from m2a.training.recipe import M2ARecipe
 from m2a.training.trainer_state import last_whole_checkpoint, load_progress, save_progress
 from m2a.wrapper.compat import use_one_gpu
@@ -136,7 +136,7 @@ class M2ATrainer(Trainer):
         backbone: Any = self._m2a.backbone
         if task == "lm":
             # FSDP2 gathers a head's weights only inside the model's own forward pass.
-            return nn.Identity() if self.is_fsdp_enabled or has_auxiliary_loss(backbone.config) else LMHead(backbone)
+            return nn.Identity() if self.is_fsdp_enabled else own_head(backbone)
         if not self.recipe.lm_weight:
             return None
         if self.is_fsdp_enabled and self._m2a.m2a_config.train_backbone:

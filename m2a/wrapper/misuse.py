@@ -35,6 +35,5 @@ def _has_trained(model: Any) -> bool:
     started_at_zero = [parameter for name, parameter in model.named_parameters() if name.endswith(_ZERO_AT_FIRST)]
     for table in model.tables.of():
         nonzero = table.weight.detach().any(0)
-        start = table.initial if table.spread is None else table.spread
-        started_at_zero.append(nonzero if start is None else nonzero[(start == 0).to(nonzero.device)])
+        started_at_zero.append(nonzero if table.initial is None else nonzero[(table.initial == 0).to(nonzero.device)])
     return any(not tensor.is_meta and tensor.any() for tensor in started_at_zero)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedConfig
@@ -29,7 +30,8 @@ class Pretrained:
         if (folder := _folder(name_of(backbone))) is None:
             return
         try:
-            config = type(backbone.config).from_dict(json.loads((folder / "config.json").read_text(encoding="utf-8")))
+            kind = type(backbone.config)
+            config = kind.from_dict(kind.get_config_dict(folder)[0])
             self.settings = _flat("config", config)
             self.tokens = getattr(config.get_text_config(), "vocab_size", None)
             if (folder / "generation_config.json").is_file():
@@ -40,7 +42,7 @@ class Pretrained:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not a mapping)
                         self.places[key.removeprefix(self.prefix)] = path, key, file.get_slice(key).get_shape()
-        except (OSError, ValueError, TypeError, SafetensorError):
+        except (OSError, ValueError, TypeError, SafetensorError, StrictDataclassError):
             self.places = {}
 
     def shape_of(self, names: Iterable[str]) -> list[int] | None:

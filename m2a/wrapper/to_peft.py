@@ -24,6 +24,7 @@ from m2a.wrapper.views import View
 from m2a.wrapper.wrapping import is_classifier
 
 CONFIG_NAME, WEIGHTS_NAME, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # As PEFT lists them.
 _VLLM_MOST = 512  # its highest max_lora_rank
 # SGLang stacks each of these groups into one matrix. It fills in zeros for the last name, and needs the others.
 _STACKED = (("q_proj", "v_proj", "k_proj"), ("gate_proj", "up_proj"))
@@ -83,7 +84,12 @@ def lora_of(
             raise ValueError(f"cannot export {name}, which is quantised and has to be saved whole")
         tensors[f"{name}.weight"] = (weight + change).to(dtype)
     if not any(terms for name in factors for terms in view.terms[name]):
-        raise ValueError("these ids get no coarse, fine or general module, so there is no LoRA to export")
+        raise ValueError("these ids get no adapter outside the head, so there is no LoRA to export; use merge()")
+    if backbone.config.model_type in _MAMBAS and any(matches(name, ["out_proj"]) for name in factors):
+        raise ValueError(
+            f"PEFT refuses a LoRA on {backbone.config.model_type}'s out_proj. Use merge(), or train with targets that "
+            "leave it out, such as query-value"
+        )
     factors |= _partners(factors, modules, whole)
 
     settings: dict[str, Any] = {"peft_type": "LORA", "task_type": None}

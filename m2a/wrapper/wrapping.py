@@ -11,7 +11,7 @@ from m2a.wrapper import heads, recomputation, shortcuts
 from m2a.wrapper.compat import children_of, execution_device
 from m2a.wrapper.config import M2AConfig, active_attributes
 from m2a.wrapper.layers import AdaptedLayer, Adapter, Group
-from m2a.wrapper.row_layout import bias_spread, initial_row, row_width
+from m2a.wrapper.row_layout import initial_row, row_width
 from m2a.wrapper.scope import Owner
 from m2a.wrapper.targets import Target, find_groups, find_head, find_targets
 
@@ -22,7 +22,7 @@ class Plan:
 
     Args:
         width: of a fine table's row, or 0
-        labels: how many logits have a bias, or 0
+        labels: the width of a logit bias, or 0
     """
 
     targets: list[Target]
@@ -68,18 +68,17 @@ def build_tables(backbone: nn.Module, config: M2AConfig, plan: Plan, *, on_host:
     if on_host or empty:
         like["device"] = torch.device("meta" if empty else "cpu")
     columns, counts, active = list(config.attributes), config.counts, active_attributes(config)
-    spread = bias_spread(plan.labels, config)
-    ids, width = sum(counts[name] for name in active), plan.width + len(spread)
+    ids, width = sum(counts[name] for name in active), plan.width + plan.labels
     check_fits(f"The tables ({ids:,} ids × {width:,} numbers)", ids * width * like["dtype"].itemsize, like["device"])
 
-    def build(name: str, width: int, **start: Tensor | None) -> IdTable:
-        table = IdTable(name, columns.index(name), torch.zeros(counts[name], width, **like), on_host=on_host, **start)
-        table.start_rows(0)
-        return table
+    def build(name: str, width: int, initial: Tensor | None = None) -> IdTable:
+        weight = (
+            torch.zeros(counts[name], width, **like) if initial is None else initial.to(**like).repeat(counts[name], 1)
+        )
+        return IdTable(name, columns.index(name), weight, on_host=on_host, initial=initial)
 
-    fine = [build(name, plan.width, initial=initial_row(name, plan.targets, config)) for name in active if plan.width]
-    drawn = spread if config.logit_factors else None
-    return Tables(fine, [build(name, len(spread), spread=drawn) for name in active if plan.labels])
+    fine = [build(name, plan.width, initial_row(name, plan.targets, config)) for name in active if plan.width]
+    return Tables(fine, [build(name, plan.labels) for name in active if plan.labels])
 
 
 @dataclass

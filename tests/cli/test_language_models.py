@@ -21,6 +21,7 @@ from support.tiny_runs import m2a, save_backbone, spelling_tokenizer, tiny_token
 from support.wrapped_models import assert_same
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from experiments.tiny_architectures import build
 from m2a import load
 from m2a.data.chats import ChatEncoder
 from m2a.training import M2ATrainer
@@ -252,6 +253,21 @@ def test_other_settings_save_the_model_that_was_scored(work, evaluate, generate,
     assert generate(run, records, "--max-new-tokens", 3) == generate(
         run, records, "--max-new-tokens", 3, "--batch-size", 1
     )
+
+
+@pytest.mark.parametrize("name", ["opt", "mamba2", "falcon_mamba", "llama4_text"])
+def test_unusual_backbones_train_from_a_folder(work, generate, evaluate, name, tmp_path, capsys):
+    """Mamba-2's settings hold an infinity, and PEFT takes no LoRA on any Mamba's `out_proj`."""
+    build("causal", name).save_pretrained(tmp_path / name)
+    tiny_tokenizer("llama").save_pretrained(tmp_path / name)
+    run = tmp_path / "run"
+    assert m2a(*work.arguments("pairs", run, "--model", tmp_path / name, "--no-speed-up", "--epochs", 1)) == 0
+    dev = report(run)["dev"]["personal"]
+    assert evaluate(run, work.table("pairs", 1))["log_loss"] == pytest.approx(dev["log_loss"], rel=1e-4)
+    (text,) = generate(run, [{"author": "ann", "prompt": "good"}], "--max-new-tokens", 12)
+    refused = m2a("export", run, "--id", "author=ann", "--out", tmp_path / "ann")
+    assert refused == (name == "falcon_mamba") == ("PEFT refuses a LoRA" in capsys.readouterr().err)
+    assert refused or in_peft(tmp_path / name, tmp_path / "ann", "good") == text
 
 
 def test_a_table_with_two_kinds_of_text_says_which_is_learned(work, tmp_path, capsys):
