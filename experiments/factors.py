@@ -59,6 +59,8 @@ def trial(
 ) -> dict[str, Any]:
     """Fit the training rows with `factors` numbers beside each bias, and return the other parts' scores."""
     train = tables["train"]
+    if train[label].nunique() != 2:
+        raise ValueError(f"the factors predict two classes, and {label!r} has {train[label].nunique()}")
     known = {name: pd.Index(sorted(set(train[name]))) for name in attributes if name != without_attribute}
     parts = {
         part: (

@@ -5,7 +5,8 @@
     python -m experiments.rivals [--set SET]           # only print the results
 
 A trial changes the settings of `m2a train` or of `trials.Design`, starting from BASES. One with `factors=RANK` reads no
-text. Each finished trial is added to the results file, and skipped the next time. Sets for tuning have no test rows.
+text. Each finished trial is added to the results file, and skipped the next time. Sets for tuning score no test row.
+The two splits of the votes cut across each other, so what is tuned on one has seen test rows of the other.
 """
 
 import dataclasses
@@ -96,6 +97,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.trials and not args.set:
         parser.error("--trials needs --set")
+    if args.trials and args.set in FINALS and not set(args.trials) <= set(FINALS[args.set].values()):
+        parser.error(f"{args.set} scores test rows, which only final runs may see; tune on a set that ends in -tuning")
     results = records.Results(args.results)
     for name in [args.set] if args.set else FINALS:
         finals = FINALS.get(name, {})

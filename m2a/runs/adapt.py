@@ -63,7 +63,8 @@ def adapt_run(run: Run, table: pd.DataFrame, machine: Machine, **changes: Any) -
     # A row takes one step for each batch that it is in, so a few new ids need small batches to move as far as they
     # would have in training.
     batch_size = min(run.settings.batch_size, max(*map(len, new.values()), len(rows) // _STEPS_AN_EPOCH))
-    settings = Settings(recipe=recipe, batch_size=batch_size).changed(**changes)
+    settings = Settings(recipe=recipe, batch_size=batch_size, group_by_length=run.settings.group_by_length)
+    settings = settings.changed(**changes)
     with tempfile.TemporaryDirectory() as scratch, record_backends() as backends:
         make_trainer(replace(run, settings=settings), machine, Path(scratch), rows, None).train()
     run.model.train_all()

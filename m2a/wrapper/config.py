@@ -29,10 +29,10 @@ class M2AConfig:
             a LoRA adapts a fused query, key and value whole.
         storage: "table" keeps each id's D for every projection. "projected" keeps `id_dim` numbers for an id, and
             each projection maps them to its D.
-        coarse_targets, fine_targets: module names, their last dotted parts, "query-value", "all-linear" (which adapts
-            fused layers whole) or "task-head". None means the paper's: query, value and the first feed-forward layer
-            for coarse; query and value for fine. An empty list means none. In `fine_targets`, a name that matches both
-            a vision or audio tower and the text part means the text part.
+        coarse_targets, fine_targets: module names, their last dotted parts, "query-value", "all-linear" (with which
+            both kinds adapt fused layers whole) or "task-head". None means the paper's: query, value and the first
+            feed-forward layer for coarse; query and value for fine. An empty list means none. In `fine_targets`, a name
+            that matches both a vision or audio tower and the text part means the text part.
         kron_side: the most that q = m may be, where C is [p, m] and D is [q, n]. One id's term has rank q². None means
             the paper's shapes, which are nearly square.
         factor_shapes: (p, q, m, n) by target name, in place of what `kron_side` gives
@@ -45,7 +45,8 @@ class M2AConfig:
             fine modules, which reads the whole table in each call, or a "random" one
         logit_bias: also learn a bias on a classifier's logits for each id
         logit_factors: widen that bias by this many factors for each class. Each pair of a sample's ids adds the dot
-            product of their factors to the class's logit, as in a recommender's matrix factorisation.
+            product of their factors to the class's logit, as in a recommender's matrix factorisation. They start
+            as noise, so the new model is not quite its backbone.
         train_backbone: train and save the backbone too (the paper's M2A‡)
         head_modules: modules that train in full and are saved. None means a classifier's head and pooler.
         coarse: "lora", or "kron" for the ablation with KronA as the coarse module
@@ -112,7 +113,7 @@ class M2AConfig:
             scale = getattr(self, name)
             if (scale is not None or name == "coarse_scale") and not (isinstance(scale, Real) and math.isfinite(scale)):
                 raise ValueError(f"{name} is {scale!r}; expected a finite number")
-        if self.logit_factors != 0:
+        if self.logit_factors != 0 or type(self.logit_factors) is not int:
             self.logit_factors = _positive("logit_factors", self.logit_factors)
             if not self.logit_bias or len(active_attributes(self)) < 2:
                 raise ValueError(

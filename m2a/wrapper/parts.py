@@ -89,7 +89,7 @@ class Parts(StandIn):
     def add_ids(self, /, **new: Any) -> dict[str, list[int]]:
         """Add rows for a list of names (or a count, if the attribute has no names), and return their numbers.
 
-        They start as the first ids did, and change no output. Create the optimiser afterwards.
+        They start with no adapter and no bias, and change no output. Create the optimiser afterwards.
         """
         counts = {attribute: self._names.count_new(attribute, names) for attribute, names in new.items()}
         growing = [table for attribute, count in counts.items() if count for table in self.tables.of(attribute)]
@@ -141,7 +141,7 @@ class Parts(StandIn):
         packed = [getattr(getattr(p, "quant_state", None), "shape", p.shape) for p in self.parameters()]
         total = sum(torch.Size(shape).numel() for shape in packed)
         line = f"trainable params: {trained:,} || all params: {total:,} || trainable%: {100 * trained / total:.4f}"
-        width = self._plan.width + self._plan.labels
+        width = self._plan.width + self._plan.labels * (1 + self.m2a_config.logit_factors)
         print(f"{line} || for each id: {width:,}" if self.tables.of() else line)
 
     def general_parameters(self) -> list[nn.Parameter]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from m2a.wrapper.config import M2AConfig
 from m2a.wrapper.targets import Target
 
-# Ids whose logit factors all started equal would keep them in one plane.
+# Ids whose logit factors all started equal would keep them in one plane, and at zero none would get a gradient.
 _FACTORS_SPREAD = 0.1
 
 
@@ -48,9 +48,11 @@ def initial_row(attribute: str, targets: Sequence[Target], config: M2AConfig) ->
     return torch.cat(parts)
 
 
-def bias_spread(labels: int, config: M2AConfig) -> Tensor:
-    """Return the standard deviation with which each number of a bias table's row starts."""
-    return F.pad(torch.full([labels * config.logit_factors], _FACTORS_SPREAD, device="cpu"), (labels, 0))
+def draw_logit_factors(table: Tensor, attribute: str, labels: int) -> None:
+    """Start a bias table's factors as noise, from a seed that every rank shares. Ids added later start at zero."""
+    factors, generator = table[:, labels:], torch.Generator("cpu").manual_seed(zlib.crc32(attribute.encode()))
+    if not table.is_meta:
+        factors += _FACTORS_SPREAD * torch.randn(factors.shape, generator=generator, device="cpu").to(table)
 
 
 def logit_terms(rows: Sequence[Tensor], factors: int) -> Tensor:

@@ -11,7 +11,7 @@ from m2a.wrapper import heads, recomputation, shortcuts
 from m2a.wrapper.compat import children_of, execution_device
 from m2a.wrapper.config import M2AConfig, active_attributes
 from m2a.wrapper.layers import AdaptedLayer, Adapter, Group
-from m2a.wrapper.row_layout import initial_row, row_width
+from m2a.wrapper.row_layout import draw_logit_factors, initial_row, row_width
 from m2a.wrapper.scope import Owner
 from m2a.wrapper.targets import Target, find_groups, find_head, find_targets
 
@@ -22,7 +22,7 @@ class Plan:
 
     Args:
         width: of a fine table's row, or 0
-        labels: the width of a logit bias, or 0
+        labels: how many logits have a bias, or 0
     """
 
     targets: list[Target]
@@ -68,7 +68,8 @@ def build_tables(backbone: nn.Module, config: M2AConfig, plan: Plan, *, on_host:
     if on_host or empty:
         like["device"] = torch.device("meta" if empty else "cpu")
     columns, counts, active = list(config.attributes), config.counts, active_attributes(config)
-    ids, width = sum(counts[name] for name in active), plan.width + plan.labels
+    bias_width = plan.labels * (1 + config.logit_factors)
+    ids, width = sum(counts[name] for name in active), plan.width + bias_width
     check_fits(f"The tables ({ids:,} ids × {width:,} numbers)", ids * width * like["dtype"].itemsize, like["device"])
 
     def build(name: str, width: int, initial: Tensor | None = None) -> IdTable:
@@ -78,7 +79,10 @@ def build_tables(backbone: nn.Module, config: M2AConfig, plan: Plan, *, on_host:
         return IdTable(name, columns.index(name), weight, on_host=on_host, initial=initial)
 
     fine = [build(name, plan.width, initial_row(name, plan.targets, config)) for name in active if plan.width]
-    return Tables(fine, [build(name, plan.labels) for name in active if plan.labels])
+    bias = [build(name, bias_width) for name in active if bias_width]
+    for table in bias:
+        draw_logit_factors(table.weight.detach(), table.attribute, plan.labels)
+    return Tables(fine, bias)
 
 
 @dataclass

@@ -56,6 +56,14 @@ def test_tuning_scores_no_test_row(folder, tiny, capsys):
     assert all("test" not in result for result in records.Results(folder / tiny[1]).all())
 
 
+def test_only_final_runs_see_test_rows_and_factors_only_two_classes(folder, tiny, capsys):
+    with pytest.raises(SystemExit):
+        rivals.main([str(folder), *tiny, "--set", "votes", "--trials", "factors=1"])
+    assert "only final runs may see" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="two classes, and 'stars' has 3"):
+        factors.trial({"train": pd.DataFrame({"stars": [1, 2, 3]})}, [], "stars", factors=0)
+
+
 def test_the_table_pairs_rows_and_texts(capsys):
     rival, ours = ({"losses": own, "hits": [1, 1, 1, 0], "groups": [0, 0, 1, 1]} for own in ([2, 2, 5, 5], [1] * 4))
     rivals.print_finals("new-statements", {"A": {"test": rival, "numbers": 1}, "M2A": {"test": ours, "numbers": 2}})
@@ -117,8 +125,8 @@ def test_biases_are_scikit_learns_and_factors_find_two_camps():
     assert camps.logits(torch.tensor([[-1, -1]])).item() == pytest.approx(camps.mean.item(), abs=1e-3)
 
 
-def test_the_final_runs_have_the_settings_that_users_get():
+def test_the_final_runs_have_the_settings_that_users_get_on_a_smaller_backbone():
     trial, design = rivals.parse(list(rivals.FINALS["commits"].values())[-1], rivals.BASES["lm"])
-    unread = {"id_dim": LM_DEFAULTS.id_dim, "max_length": LM_DEFAULTS.max_length, "model": LM_DEFAULTS.model}
-    assert trial.changed(**unread, evals_per_epoch=2) == LM_DEFAULTS and design == trials.Design()
+    own = {"id_dim": LM_DEFAULTS.id_dim, "max_length": LM_DEFAULTS.max_length, "model": LM_DEFAULTS.model}
+    assert trial.changed(**own, evals_per_epoch=2) == LM_DEFAULTS and design == trials.Design()
     assert rivals.parse(list(rivals.FINALS["votes"].values())[-1], rivals.BASES["labels"])[0] == PRESETS["votes"]

@@ -57,7 +57,7 @@ def test_a_list_of_ids_gives_the_mean_of_their_terms():
     assert_same(both, (war + noir) / 2)
 
 
-def test_ids_start_apart_but_alike_in_every_process_and_so_do_added_ones():
+def test_ids_start_apart_but_alike_in_every_process_and_added_ones_at_zero(capsys):
     found = []
     for seed in (0, 1):
         torch.manual_seed(seed)
@@ -65,7 +65,9 @@ def test_ids_start_apart_but_alike_in_every_process_and_so_do_added_ones():
         model.add_ids(user=["c", "d"], item=["y"])
         found.append(torch.cat([table.weight.detach() for table in model.tables.bias]))
     assert torch.equal(*found) and not found[0][:, :3].any()
-    assert torch.linalg.matrix_rank(found[0][:, 3:]) == 6
+    assert torch.linalg.matrix_rank(found[0][[0, 1, 4]]) == 3 and not found[0][[2, 3, 5]].any()
+    model.print_trainable_parameters()
+    assert f"for each id: {sum(table.weight.shape[1] for table in model.tables.of('user'))}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,7 @@ def test_ids_start_apart_but_alike_in_every_process_and_so_do_added_ones():
         ({"attributes": {"user": 3}}, "at least two attributes"),
         ({"without_attributes": ["item"]}, "at least two attributes"),
         ({"logit_factors": -1}, "logit_factors is -1"),
+        ({"logit_factors": 0.0}, "logit_factors is 0.0"),
         ({"logit_factors": 2.5}, "logit_factors is 2.5"),
     ],
 )
