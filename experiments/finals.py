@@ -1,10 +1,13 @@
-"""Each model's best trial on dev rows, which `rivals` runs once and scores on test rows. M2A's comes last."""
+"""The trials that `rivals` runs once and scores on test rows. docs/accuracy.md says how each was chosen.
+
+M2A's comes last.
+"""
 
 _SHARED = "batch_size=32,coarse_scale=2,coarse_targets=all-linear,group_by_length=false,lr=4e-3"
 _LANGUAGE_MODELS = {
     "No ids": f"{_SHARED},ids=false",
-    "A learned token": f"{_SHARED},ids=false,token_lr=1e-2,second_token=true",
-    "A LoRA of rank 4": f"{_SHARED},fine_kind=lora,fine_rank=4,table_lr=1e-3",
+    "A learned token": f"{_SHARED},ids=false,token_lr=3e-2,second_token=true",
+    "A LoRA of rank 4": f"{_SHARED},fine_kind=lora,fine_rank=4,table_lr=1e-3,fine_targets=all-linear",
     "M2A, `--task lm`": f"{_SHARED},fine_targets=all-linear,hide_rate=0.1",
 }
 _ADAPTERS = "group_by_length=false,fine_targets=query-value+task-head,hide_rate=0.02"
@@ -21,6 +24,7 @@ FINALS: dict[str, dict[str, str]] = {
     },
     "new-statements": {
         "A bias for each voter, no text": "factors=0,without_attribute=statement,bias_penalty=0.25",
+        "The same bias, and the text": "group_by_length=false,fine=false,hide_rate=0,without_attribute=statement",
         "M2A, `--preset votes`": _VOTES,
     },
 }
