@@ -31,7 +31,8 @@ def contents(folder):
     del run["settings"]["model"]
     assert run["settings"].pop("split_by", None) is None
     run.pop("tokenizer", None)
-    for name, default in {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "multi_valued": []}.items():
+    later = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "multi_valued": [], "logit_factors": 0}
+    for name, default in later.items():
         assert config["config"].pop(name, default) == default
     return run, len(config["labels"]), config["config"], load_file(folder / config["weights"])
 
