@@ -1,6 +1,7 @@
 """A hundred steps on real text, in each side's own trainer. Give the folder of the data sets as `--data`.
 
-Each contender has a process and an empty compiler cache of its own, and they take turns step by step.
+Each contender has a process and an empty compiler cache of its own, and they take turns step by step. The weights are
+random, so only the models' configs and tokenizers are downloaded.
 """
 
 import multiprocessing
@@ -48,17 +49,20 @@ def our_trainer(model, name, rows, args):
     return M2ATrainer(model, hf.TrainingArguments(**args), train_dataset=rows, data_collator=collator)
 
 
+def language_model(precision):
+    return hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(LANGUAGE_MODEL), dtype=DTYPES[precision])
+
+
 def our_language_model(rows, folder, precision):
-    backbone = hf.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=DTYPES[precision])
     args = arguments(folder, precision, SENTENCES, grouped=False)
-    return our_trainer(with_ids(backbone, {"author": IDS}), LANGUAGE_MODEL, rows, args)
+    return our_trainer(with_ids(language_model(precision), {"author": IDS}), LANGUAGE_MODEL, rows, args)
 
 
 def sft(rows, folder, precision, *, flattened=False, compiled=False):
     import datasets
     import trl
 
-    model = with_peft(hf.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=DTYPES[precision]))
+    model = with_peft(language_model(precision))
     args = trl.SFTConfig(
         **arguments(folder, precision, SENTENCES, grouped=not flattened),
         padding_free=flattened,
@@ -75,7 +79,8 @@ def sft(rows, folder, precision, *, flattened=False, compiled=False):
 
 
 def classifier(precision):
-    return hf.AutoModelForSequenceClassification.from_pretrained(DEFAULT_MODEL, num_labels=5, dtype=DTYPES[precision])
+    config = hf.AutoConfig.from_pretrained(DEFAULT_MODEL, num_labels=5)
+    return hf.AutoModelForSequenceClassification.from_config(config, dtype=DTYPES[precision])
 
 
 def our_classifier(rows, folder, precision):

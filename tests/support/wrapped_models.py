@@ -12,12 +12,14 @@ IDS = torch.tensor([[4, 0], [1, -1], [-1, 2], [4, 1]])
 LABELS = torch.tensor([0, 2, 1, 1])
 
 
-def wrapped(family="bert", task="classification", *, dtype=torch.float32, backend="auto", fresh=False, **settings):
+def wrapped(
+    family="bert", task="classification", *, dtype=torch.float32, backend="auto", fresh=False, sizes=(), **settings
+):
     config = m2a.M2AConfig(**{"attributes": ATTRIBUTES, "rank": 2, "id_dim": 4, **settings})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         backend = "reference" if dtype == torch.float64 else backend
-        model = m2a.get_m2a_model(tiny_model(family, task).to(dtype), config, backend=backend)
+        model = m2a.get_m2a_model(tiny_model(family, task, **dict(sizes)).to(dtype), config, backend=backend)
     return model if fresh else randomise(model)
 
 
