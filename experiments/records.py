@@ -18,26 +18,30 @@ from m2a.runs.run import Run
 from m2a.runs.settings import Machine
 
 
-def make_parser(description: str | None, model: str) -> argparse.ArgumentParser:
+def _parser(description: str | None, precision: str) -> argparse.ArgumentParser:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--precision", default=precision, help="as in m2a train (default: %(default)s)")
+    return parser
+
+
+def make_parser(description: str | None, model: str) -> argparse.ArgumentParser:
+    parser = _parser(description, "auto")
     parser.add_argument("data", type=Path, help="the folder that holds critics/, politeness/ and fdu-mtl/")
     parser.add_argument("--results", type=Path, default=Path("runs"), help="keeps finished runs (default: runs)")
     parser.add_argument("--model", default=model, help="the backbone (default: %(default)s)")
-    parser.add_argument("--precision", default="auto", help="as in m2a train")
     parser.add_argument("--backend", default="auto", help="as in m2a train")
     parser.add_argument("--set", type=parse_changes, default={}, metavar="NAME=VALUE,…", help="settings for every run")
     return parser
 
 
 def make_trial_parser(description: str | None, name: str) -> argparse.ArgumentParser:
-    """For a script whose results are kept in `experiments/results/`."""
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    """For a script whose results are kept in `experiments/results/`. A trial found there is not run again."""
+    parser = _parser(description, "fp32")
     parser.add_argument("data", type=Path, nargs="?", help="the folder that holds the data sets")
     default = Path(__file__).parent / "results" / f"{name}.jsonl"
-    parser.add_argument("--results", type=Path, default=default, help="name a new file to repeat the published runs")
-    parser.add_argument("--precision", default="fp32", help="as in m2a train (default: %(default)s)")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    parser.add_argument("--results", type=Path, default=default, help="name a new file to repeat runs with any flags")
     return parser
 
 
@@ -69,8 +73,6 @@ def parse_changes(text: str) -> dict[str, Any]:
 
 
 def machine_from(args: argparse.Namespace) -> Machine:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     return Machine(backend=args.backend, precision=args.precision, progress=sys.stderr.isatty())
 
 

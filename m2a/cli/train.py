@@ -104,8 +104,7 @@ def _settings(args: argparse.Namespace, columns: Columns) -> Settings:
         changes["token_kl_weight"] = changes.pop("kl_weight")
     settings = preset.changed(**changes)
     refuse_idle(settings, changes, None if columns.attributes else "--attribute")
-    paired = len(set(map(column_key, columns.attributes)) - set(map(column_key, settings.without_attribute))) > 1
-    if changes.get("logit_factors") and not (paired and settings.logit_bias):
+    if changes.get("logit_factors") and not settings.joins(columns.attributes):
         raise ValueError("--logit-factors joins two ids' biases, so it needs two of --attribute, and --logit-bias")
     check_lists(columns, settings)
     return settings

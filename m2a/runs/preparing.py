@@ -22,7 +22,6 @@ def model_config(names: dict[str, list[str]], settings: Settings, multi_valued: 
     for attribute, ids in names.items():
         if not ids:
             raise ValueError(f"column {attribute!r} is empty in every training row")
-    paired = len(names.keys() - set(settings.without_attribute)) > 1
     return M2AConfig(
         attributes=names,
         rank=settings.rank,
@@ -41,7 +40,7 @@ def model_config(names: dict[str, list[str]], settings: Settings, multi_valued: 
         dropout=settings.dropout,
         hide_rate=settings.recipe.hide_rate or 0.0,
         logit_bias=settings.logit_bias and bool(names),
-        logit_factors=settings.logit_factors if settings.logit_bias and paired else 0,
+        logit_factors=settings.logit_factors if settings.joins(names) else 0,
         train_backbone=settings.train_backbone,
     )
 

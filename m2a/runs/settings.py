@@ -209,6 +209,11 @@ class Settings:
             in_recipe.setdefault("table_lr", None)
         return replace(self, recipe=replace(self.recipe, **in_recipe), **changes)
 
+    def joins(self, attributes: Collection[str]) -> bool:
+        """Return whether two of the attributes have biases, which `logit_factors` needs."""
+        active = set(map(column_key, attributes)) - set(map(column_key, self.without_attribute))
+        return self.logit_bias and len(active) > 1
+
     def flat(self) -> dict[str, Any]:
         """Return every field, the recipe's included, as `changed` takes them."""
         values = asdict(self)

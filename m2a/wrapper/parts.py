@@ -141,7 +141,7 @@ class Parts(StandIn):
         packed = [getattr(getattr(p, "quant_state", None), "shape", p.shape) for p in self.parameters()]
         total = sum(torch.Size(shape).numel() for shape in packed)
         line = f"trainable params: {trained:,} || all params: {total:,} || trainable%: {100 * trained / total:.4f}"
-        width = self._plan.width + self._plan.labels * (1 + self.m2a_config.logit_factors)
+        width = self._plan.width + self._plan.bias_width
         print(f"{line} || for each id: {width:,}" if self.tables.of() else line)
 
     def general_parameters(self) -> list[nn.Parameter]:

@@ -50,16 +50,19 @@ def initial_row(attribute: str, targets: Sequence[Target], config: M2AConfig) ->
 
 def draw_logit_factors(table: Tensor, attribute: str, labels: int) -> None:
     """Start a bias table's factors as noise, from a seed that every rank shares. Ids added later start at zero."""
+    if table.is_meta:
+        return
     factors, generator = table[:, labels:], torch.Generator("cpu").manual_seed(zlib.crc32(attribute.encode()))
-    if not table.is_meta:
-        factors += _FACTORS_SPREAD * torch.randn(factors.shape, generator=generator, device="cpu").to(table)
+    factors += _FACTORS_SPREAD * torch.randn(factors.shape, generator=generator, device="cpu").to(table)
 
 
 def logit_terms(rows: Sequence[Tensor], factors: int) -> Tensor:
     """Return [samples, labels], from each attribute's rows of its bias table."""
+    if not factors:
+        return sum(rows[1:], rows[0])
     labels = rows[0].shape[1] // (1 + factors)
-    terms = [own[:, :labels] if factors else own for own in rows]
-    for a, b in itertools.combinations(rows if factors else (), 2):
+    terms = [own[:, :labels] for own in rows]
+    for a, b in itertools.combinations(rows, 2):
         terms.append((a[:, labels:] * b[:, labels:]).unflatten(1, (labels, factors)).sum(2))
     return sum(terms[1:], terms[0])
 

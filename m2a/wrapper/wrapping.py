@@ -23,12 +23,14 @@ class Plan:
     Args:
         width: of a fine table's row, or 0
         labels: how many logits have a bias, or 0
+        bias_width: of a bias table's row, or 0
     """
 
     targets: list[Target]
     head: list[str]
     width: int
     labels: int
+    bias_width: int
 
 
 def make_plan(backbone: Any, config: M2AConfig, targets: list[Target] | None = None) -> Plan:
@@ -50,7 +52,8 @@ def make_plan(backbone: Any, config: M2AConfig, targets: list[Target] | None = N
         )
     targets = find_targets(backbone, config) if targets is None else targets
     labels: Any = backbone.config.num_labels if config.logit_bias else 0  # type: ignore[union-attr]
-    return Plan(targets, find_head(backbone, config), row_width(targets, config), labels)
+    bias_width = labels * (1 + config.logit_factors)
+    return Plan(targets, find_head(backbone, config), row_width(targets, config), labels, bias_width)
 
 
 def check_unwrapped(backbone: nn.Module) -> None:
@@ -68,8 +71,7 @@ def build_tables(backbone: nn.Module, config: M2AConfig, plan: Plan, *, on_host:
     if on_host or empty:
         like["device"] = torch.device("meta" if empty else "cpu")
     columns, counts, active = list(config.attributes), config.counts, active_attributes(config)
-    bias_width = plan.labels * (1 + config.logit_factors)
-    ids, width = sum(counts[name] for name in active), plan.width + bias_width
+    ids, width = sum(counts[name] for name in active), plan.width + plan.bias_width
     check_fits(f"The tables ({ids:,} ids × {width:,} numbers)", ids * width * like["dtype"].itemsize, like["device"])
 
     def build(name: str, width: int, initial: Tensor | None = None) -> IdTable:
@@ -79,7 +81,7 @@ def build_tables(backbone: nn.Module, config: M2AConfig, plan: Plan, *, on_host:
         return IdTable(name, columns.index(name), weight, on_host=on_host, initial=initial)
 
     fine = [build(name, plan.width, initial_row(name, plan.targets, config)) for name in active if plan.width]
-    bias = [build(name, bias_width) for name in active if bias_width]
+    bias = [build(name, plan.bias_width) for name in active if plan.bias_width]
     for table in bias:
         draw_logit_factors(table.weight.detach(), table.attribute, plan.labels)
     return Tables(fine, bias)

@@ -1,15 +1,18 @@
 """A batch with few labels, and a record of what the loss of `speed_up` computed."""
 
 import torch
-from support.tiny_models import tokens
+from support.tiny_models import randomise, tokens
+from support.wrapped_models import IDS, assert_same, gradients, wrapped
 
 import m2a
+from experiments import tiny_architectures
 from m2a.speed.loss.logits import Source
 from m2a.speed.parts import PARTS
 from m2a_kernels.loss import functional
 
 LABELS = tokens().masked_fill(torch.ones(4, 7).tril(1).bool(), -100)
 LABELLED = int((LABELS[:, 1:] != -100).sum())
+CALL = {"input_ids": tokens(), "attribute_ids": IDS, "labels": LABELS}
 
 
 def record_work(monkeypatch):
@@ -28,3 +31,27 @@ def loss_outcome(model):
 def with_fast_loss(model):
     assert loss_outcome(model).applied
     return model
+
+
+def pair(family="llama", task="clm", **settings):
+    fast, plain = (wrapped(family, task, **settings).train() for _ in range(2))
+    assert loss_outcome(fast).applied
+    return fast, plain
+
+
+def step(model, loss_of=lambda output: output.loss, **changes):
+    model.zero_grad()
+    loss = loss_of(model(**CALL | changes))
+    loss.backward()
+    return gradients(model) | {"loss": loss.detach()}
+
+
+def agree(models, tolerance=2e-5, **options):
+    actual, expected = (step(model, **options) for model in models)
+    assert actual["loss"].dtype == expected["loss"].dtype
+    assert_same(actual, expected, tolerance)
+
+
+def architecture(kind, name, **settings):
+    config = m2a.M2AConfig({}, rank=2)
+    return randomise(m2a.get_m2a_model(tiny_architectures.build(kind, name, **settings), config, backend="reference"))
