@@ -140,7 +140,8 @@ def race(contenders, rows, steps, folder, precision):
             processes.append(context.Process(target=train, args=(build, rows, folder / str(number), precision, theirs)))
             processes[-1].start()
             theirs.close()  # If it dies, reading then raises.
-            pipes[name].recv()
+        for pipe in pipes.values():
+            pipe.recv()
         names, taken = list(contenders), {name: [] for name in contenders}
         for step in range(WARM_UP + steps):
             for name in names[step % len(names) :] + names[: step % len(names)]:
