@@ -83,7 +83,7 @@ def _notes(trained: "Run", chosen: dict[str, list[str]]) -> dict[str, Any]:
 
     if isinstance(trained, LanguageRun):
         encoder = trained.encoder
-        prefix = encoder.start if trained.is_plain and not encoder.opening else []
+        prefix = [] if trained.columns.chat else encoder.before(whole=trained.is_plain)[len(encoder.opening) :]
         usage = {"prefix": trained.tokenizer.decode(prefix), "chat": trained.columns.chat}
         usage |= {"eos_token_id": trained.stop_tokens, "load_in_4bit": trained.settings.load_in_4bit}
         return {"format_version": FORMAT_VERSION, "ids": chosen, **usage}

@@ -93,6 +93,11 @@ class ChatEncoder:
             )
         probe = self._rendered([{"role": "user", "content": "A question."}, {"role": "assistant", "content": _PROBE}])
         added = self.tokenizer.added_tokens_decoder
+        if encoder.id_token is not None and added[encoder.id_token].content not in probe.rpartition(_PROBE)[0]:
+            raise ValueError(
+                "nothing is put before a conversation, so --id-token must be a token that the chat template itself "
+                f"writes before an answer; it writes {probe[-200:]!r}"
+            )
         after = self._tokens(probe.rpartition(_PROBE)[2])
         marks = (token for token in after if token in added and added[token].special and added[token].content.strip())
         self.end = next((token for token in marks if token != self.tokenizer.unk_token_id), encoder.end)

@@ -14,17 +14,27 @@ Tokens = list[int]
 Example = dict[str, Any]
 
 
+def special_token(tokenizer: Any, text: str | None) -> int | None:
+    """Return the number of `--id-token`. An ordinary token could merge with the text after it."""
+    special = {each.content: number for number, each in tokenizer.added_tokens_decoder.items() if each.special}
+    if text is not None and text not in special:
+        raise ValueError(
+            f"--id-token is {text!r}; expected a special token of the backbone, such as {list(special)[:8]}"
+        )
+    return None if text is None else special[text]
+
+
 class TextEncoder:
     """Makes examples of at most `max_length` tokens.
 
     Attributes:
         opening: What the tokenizer itself puts before every text. It may be nothing.
-        start: The same, or else a token from which a text's first word can be predicted.
+        start: The same, or else a token from which a text's first word can be predicted. Any `id_token` follows it.
         line_break: The tokens of one. What follows them is read as a text's middle, and not as its start.
         shortened: How many examples so far were too long.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, id_token: int | None = None) -> None:
         if tokenizer.eos_token_id is None:
             raise ValueError("the tokenizer has no end-of-text token (eos_token), so a model could not learn to stop")
         self.tokenizer, self.max_length, self.shortened = tokenizer, max_length, 0
@@ -32,6 +42,9 @@ class TextEncoder:
         probe = tokenizer("a", return_special_tokens_mask=True)
         self.opening: Tokens = probe["input_ids"][: len(list(takewhile(bool, probe["special_tokens_mask"])))]
         self.start = self.opening or [self.end if tokenizer.bos_token_id is None else tokenizer.bos_token_id]
+        self.id_token = id_token
+        if id_token is not None:  # As the very first token, it gave a perplexity 2% higher.
+            self.start = [*self.start, id_token]
         self.line_break = next(self.tokens(["\n"]))
         if max_length < (shortest := 2 * len(self.start)):
             raise ValueError(f"--max-length {max_length} leaves no room for text; it must be at least {shortest}")
@@ -47,9 +60,13 @@ class TextEncoder:
         for text, own in zip(texts, self.tokens([f"\n{text}" for text in texts]), strict=True):
             yield own[skipped:] if own[:skipped] == self.line_break else next(self.tokens([text]))
 
+    def before(self, *, whole: bool) -> Tokens:
+        """Return what stands before a whole text, or else before a prompt."""
+        return self.start if whole or self.id_token is not None else self.opening
+
     def prompts(self, texts: Sequence[str]) -> Iterator[Tokens]:
-        """Yield prompts as the tokenizer gives them to anyone who serves the model."""
-        return (self.opening + tokens or self.start for tokens in self.tokens(texts))
+        """Without an `id_token`, they are as the tokenizer gives them to anyone who serves the model."""
+        return (self.before(whole=False) + tokens or self.start for tokens in self.tokens(texts))
 
     def answered(self, context: Tokens, answer: Tokens) -> Example:
         """Return an example with the loss on `answer` and on the end-of-text token after it."""

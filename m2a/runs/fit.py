@@ -19,6 +19,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainingArguments, s
 from m2a import get_m2a_model, speed_up
 from m2a.data.labels import Labels, is_labelled
 from m2a.data.tables import cells, column_key
+from m2a.data.texts import special_token
 from m2a.data.writing import writing_to
 from m2a.runs import resuming
 from m2a.runs.backbone import (
@@ -213,7 +214,7 @@ def _prepare(
             logger.warning("%d training rows have no label and are not used: only an LM loss learns from them", unused)
     names = {attribute: distinct(names_in(train, columns, attribute)) for attribute in columns.attributes}
     set_seed(settings.seed)
-    config = model_config(names, settings, columns.multi_valued)
+    config = model_config(names, settings, columns.multi_valued, special_token(tokenizer, settings.id_token))
     model = get_m2a_model(backbone, config, backend=machine.backend, host_tables=machine.host_tables)
     run = run_class(settings)(model, tokenizer, columns, labels, settings, precision)
     run.check_finite()

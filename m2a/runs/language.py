@@ -26,7 +26,7 @@ class LanguageRun(Run):
 
     @cached_property
     def encoder(self) -> TextEncoder:
-        return TextEncoder(self.tokenizer, self.settings.max_length)
+        return TextEncoder(self.tokenizer, self.settings.max_length, self.model.m2a_config.id_token)
 
     @cached_property
     def chat(self) -> ChatEncoder:

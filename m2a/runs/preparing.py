@@ -18,7 +18,10 @@ from m2a.runs.settings import Columns, Settings
 logger = logging.getLogger(__name__)
 
 
-def model_config(names: dict[str, list[str]], settings: Settings, multi_valued: Sequence[str] = ()) -> M2AConfig:
+def model_config(
+    names: dict[str, list[str]], settings: Settings, multi_valued: Sequence[str] = (), id_token: int | None = None
+) -> M2AConfig:
+    """`id_token` is the number of the token that the settings name."""
     for attribute, ids in names.items():
         if not ids:
             raise ValueError(f"column {attribute!r} is empty in every training row")
@@ -41,6 +44,7 @@ def model_config(names: dict[str, list[str]], settings: Settings, multi_valued: 
         hide_rate=settings.recipe.hide_rate or 0.0,
         logit_bias=settings.logit_bias and bool(names),
         logit_factors=settings.logit_factors if settings.joins(names) else 0,
+        id_token=id_token,
         train_backbone=settings.train_backbone,
     )
 

@@ -166,6 +166,9 @@ class Settings:
     logit_factors: int = setting(
         0, _MODEL, "numbers beside that bias, whose dot product for each two of a row's ids is added too"
     )
+    id_token: str | None = setting(
+        None, _MODEL, "a special token before each text, which each id embeds in its own way", metavar="TOKEN"
+    )
     coarse_scale: float = setting(_CONFIG.coarse_scale, _MODEL, "scale of the shared adapter")
     fine_scale: float | None = setting(
         None, _MODEL, "scale of the per-id adapters and their fallback; unset is 1 / (2 × attributes)"
@@ -191,6 +194,8 @@ class Settings:
             raise ValueError(f"--task {self.task} has no accuracy: use --best-by loss")
         if self.task == "lm" and self.logit_bias:
             raise ValueError("--logit-bias is a bias for each class, and --task lm has no classes")
+        if self.id_token is not None and (self.task != "lm" or self.fine_kind == "lora"):
+            raise ValueError("--id-token is for --task lm, and does not go with --fine-kind lora")
         if self.load_in_4bit and self.task != "lm":
             raise ValueError("--load-in-4bit is for --task lm; for a classifier, wrap a quantised backbone in Python")
         if self.load_in_4bit and self.train_backbone:
@@ -229,6 +234,8 @@ def refuse_idle(settings: Settings, given: Collection[str], lacking: str | None)
         raise ValueError(f"{'--fine-kind lora' if lora else '--kron-side'} shapes an id's own adapter, so {remedy}")
     if "fine_targets" in given and (lacking or not settings.fine):
         raise ValueError(f"--fine-targets places an id's own adapter, so {remedy}")
+    if "id_token" in given and lacking:
+        raise ValueError(f"--id-token is an id's own token, so {remedy}")
     if "coarse_targets" in given and settings.coarse == "none":
         raise ValueError("--coarse-targets places the shared adapter, so leave out --coarse none")
     if "fine_rank" in given and not lora:
@@ -263,6 +270,7 @@ def check_lists(columns: Columns, settings: Settings) -> None:
 LATER_COLUMNS = {"multi_valued": (), "list_separator": None, "prompt": None, "chat": False}
 LATER_SETTINGS: dict[str, Any] = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "load_in_4bit": False}
 LATER_SETTINGS |= {"coarse_targets": (), "fine_targets": (), "group_by_length": True, "logit_factors": 0}
+LATER_SETTINGS |= {"id_token": None}
 
 # The values of `--preset`.
 PRESETS = {

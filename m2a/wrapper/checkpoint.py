@@ -159,6 +159,7 @@ def scales_of(config: M2AConfig) -> dict[str, Any]:
     scales = {name: getattr(config, name) for name in ("coarse_scale", "fine_scale", "general_scale")}
     if config.fine_kind == "lora":  # No tensor but the table shows them, and other values can give it the same width.
         scales |= {"fine_rank": config.fine_rank, "fine_targets": config.fine_targets and sorted(config.fine_targets)}
+    scales |= {} if config.id_token is None else {"id_token": config.id_token}
     return scales | {"without_attributes": sorted(config.without_attributes)}
 
 

@@ -47,6 +47,8 @@ class M2AConfig:
         logit_factors: widen that bias by this many factors for each class. Each pair of a sample's ids adds the dot
             product of their factors to the class's logit, as in a recommender's matrix factorisation. They start
             as noise, so the new model is not quite its backbone.
+        id_token: the number of a token that each id embeds in its own way, and that you put into every text. With
+            `fine_targets=[]`, such a learned token is all that an id has.
         train_backbone: train and save the backbone too (the paper's M2A‡)
         head_modules: modules that train in full and are saved. None means a classifier's head and pooler.
         coarse: "lora", or "kron" for the ablation with KronA as the coarse module
@@ -74,6 +76,7 @@ class M2AConfig:
     unknown: str = "general"
     logit_bias: bool = False
     logit_factors: int = 0
+    id_token: int | None = None
     train_backbone: bool = False
     head_modules: Sequence[str] | None = None
     coarse: str = "lora"
@@ -97,10 +100,10 @@ class M2AConfig:
             name: _count_or_names(name, ids, name in self.multi_valued) for name, ids in attributes.items()
         }
 
-        self.rank = _positive("rank", self.rank)
-        self.fine_rank = _positive("fine_rank", self.fine_rank)
-        self.id_dim = _positive("id_dim", self.id_dim)
-        self.kron_side = None if self.kron_side is None else _positive("kron_side", self.kron_side)
+        self.rank = _whole("rank", self.rank)
+        self.fine_rank = _whole("fine_rank", self.fine_rank)
+        self.id_dim = _whole("id_dim", self.id_dim)
+        self.kron_side = None if self.kron_side is None else _whole("kron_side", self.kron_side)
         check_choice("storage", self.storage, STORAGES)
         check_choice("fine_kind", self.fine_kind, FINE_KINDS)
         check_unknown(self.unknown, self.fine_kind)
@@ -114,11 +117,17 @@ class M2AConfig:
             if (scale is not None or name == "coarse_scale") and not (isinstance(scale, Real) and math.isfinite(scale)):
                 raise ValueError(f"{name} is {scale!r}; expected a finite number")
         if self.logit_factors != 0 or type(self.logit_factors) is not int:
-            self.logit_factors = _positive("logit_factors", self.logit_factors)
+            self.logit_factors = _whole("logit_factors", self.logit_factors)
             if not self.logit_bias or len(active_attributes(self)) < 2:
                 raise ValueError(
                     "logit_factors joins the logit biases of two ids, such as a user's and an item's, so it needs "
                     "logit_bias and at least two attributes"
+                )
+        if self.id_token is not None:
+            self.id_token = _whole("id_token", self.id_token, least=0)
+            if self.fine_kind != "kron" or not active_attributes(self):
+                raise ValueError(
+                    "id_token is a Kronecker term for each id, so it needs an attribute and fine_kind='kron'"
                 )
         if self.fine_kind == "lora":
             _check_linear("storage='projected'", self.storage == "projected")
@@ -128,7 +137,7 @@ class M2AConfig:
             if not isinstance(shape, Sequence) or len(shape) != 4:
                 raise ValueError(f"factor_shapes[{name!r}] is {shape!r}; expected (p, q, m, n)")
         self.factor_shapes = {
-            name: [_positive(f"a size in factor_shapes[{name!r}]", size) for size in shape]
+            name: [_whole(f"a size in factor_shapes[{name!r}]", size) for size in shape]
             for name, shape in self.factor_shapes.items()
         }
 
@@ -235,9 +244,9 @@ def as_list(values: Any) -> list[Any]:
     return [value.tolist() if hasattr(value, "tolist") else value for value in values]
 
 
-def _positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        raise ValueError(f"{name} is {value!r}; expected a whole number of at least 1")
+def _whole(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} is {value!r}; expected a whole number of at least {least}")
     return int(value)
 
 
@@ -246,7 +255,7 @@ def _count_or_names(attribute: str, ids: Any, multi_valued: bool) -> int | list[
     if isinstance(ids, (str, set, frozenset)):
         raise TypeError(f"attribute {attribute!r} is a {type(ids).__name__}; expected a count or an ordered list")
     if not isinstance(ids, Iterable):
-        return _positive(f"the count of attribute {attribute!r}", ids)
+        return _whole(f"the count of attribute {attribute!r}", ids)
     given = as_list(ids)
     if multi_valued:
         check_single_names(attribute, given)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
@@ -70,3 +71,12 @@ class Inputs:
             if value is not None:
                 return value[0] if name == "encoder_outputs" else value
         return next((value for value in kwargs.values() if isinstance(value, Tensor) and value.ndim), None)
+
+
+def check_token(kwargs: Mapping[str, Any], first: Tensor | None, token: int, *, reads: bool) -> None:
+    """Make sure that a call can reach its ids' learned token. Only with `reads` does it wait for the device."""
+    if kwargs.get("inputs_embeds") is not None:
+        raise ValueError("inputs_embeds would leave out each id's own embedding of id_token; pass input_ids")
+    tokens = kwargs.get("input_ids", first)
+    if reads and tokens is not None and not (tokens == token).any():
+        warnings.warn(f"no text of this batch has id_token, which is {token}; put it into each", stacklevel=2)

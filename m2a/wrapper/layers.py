@@ -19,6 +19,9 @@ from m2a_kernels import Kron, LoRA, Projection, entry
 from m2a_kernels.call import Call
 from m2a_kernels.compat import is_hooked, version_of
 
+# The C of a learned token. It did best with steps of 3e-2, and a table's rate and scale give it 1.5e-3.
+_TOKEN_GAIN = 20.0
+
 
 class Adapter(nn.Module):
     """The coarse, fine and general modules of one projection. Each id's own factors live in the model's tables."""
@@ -55,6 +58,8 @@ class Adapter(nn.Module):
             self.general_b = zeros(target.d_out, config.rank)
         attributes = active_attributes(config) if self.fine_kind == "kron" else []
         self.fine_c = nn.ParameterList(uniform(p, m, fan_in=p) for _ in attributes)
+        for c in self.fine_c if target.token is not None else ():
+            nn.init.constant_(c, _TOKEN_GAIN)
         self.fine_map = nn.ParameterList(
             uniform(q * n, config.id_dim, fan_in=config.id_dim) for _ in attributes if config.storage == "projected"
         )
@@ -100,7 +105,7 @@ class AdaptedLayer(nn.Module):
         self.base = base
         self.adapters = nn.ModuleList(adapters)
         self.name, self.fused, self.fine, self.in_tower = target.name, target.fused, target.fine, target.in_tower
-        self.owner, self.group, self.time_major = owner, None, target.time_major
+        self.owner, self.group, self.time_major, self.token = owner, None, target.time_major, target.token
         self.in_features, self.out_features = target.d_in, target.d_out * (3 if target.fused else 1)
         self.train(base.training)
 
@@ -130,6 +135,9 @@ class AdaptedLayer(nn.Module):
             return _project([self], [linear], x, frame)[0]
         # The layer is quantised, hooked or of the model's own kind. It may also compute on another device than x's.
         y = self.base(x, *args, **kwargs)
+        if self.token is not None:
+            with torch.autocast(y.device.type, enabled=False):  # Embeddings keep their dtype under it.
+                return _project([self], [(None, None)], (x == self.token)[..., None].to(y), frame, y)[0]
         return _project([self], [(None, None)], x.to(y.device), frame, y)[0]
 
     def projections(self, weight: Any, bias: Any, output: Tensor | None, binding: Binding | None) -> list[Projection]:

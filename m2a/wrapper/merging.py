@@ -13,7 +13,7 @@ from m2a.wrapper.compat import offload_hook
 from m2a.wrapper.layers import AdaptedLayer
 from m2a.wrapper.origin import MERGED
 from m2a.wrapper.targets import find_output
-from m2a.wrapper.views import View
+from m2a.wrapper.views import View, over_inputs
 from m2a.wrapper.weights import Slot
 from m2a.wrapper.wrapping import is_quantised, unwrap
 from m2a_kernels import Kron, LoRA
@@ -24,7 +24,8 @@ def merge(backbone: Any, view: View, head: list[str]) -> Any:
     """Return a plain copy of the backbone that computes what the view's sample gets."""
     for layer in _adapted(backbone):
         # FSDP2 hides the class of a quantised weight, but not its shape.
-        packed = is_quantised(layer.weight) or layer.weight.numel() != layer.in_features * layer.out_features
+        d_in = layer.in_features if layer.token is None else layer.num_embeddings
+        packed = is_quantised(layer.weight) or layer.weight.numel() != d_in * layer.out_features
         if packed or type(layer.weight) not in (nn.Parameter, DTensor):
             raise ValueError(
                 f"cannot merge into {layer.name}, which is quantised or flattened. "
@@ -43,7 +44,12 @@ def merge(backbone: Any, view: View, head: list[str]) -> Any:
             continue
         deltas: list[Any] = [sum(map(_delta, terms)) for terms in view.terms[layer.name]]
         delta = torch.cat([deltas[0], torch.zeros_like(deltas[0]), deltas[1]]) if layer.fused else deltas[0]
-        _add(Slot(layer.base, "weight"), delta.t() if isinstance(layer.base, Conv1D) else delta, layer.name)
+        delta = over_inputs(layer, delta)
+        _add(
+            Slot(layer.base, "weight"),
+            delta.t() if isinstance(layer.base, (Conv1D, nn.Embedding)) else delta,
+            layer.name,
+        )
         setattr(layer.base, MERGED, True)
     if bias is not None and outputs:
         _add(Slot(outputs[0], "bias"), bias, "the head")

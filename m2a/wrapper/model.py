@@ -15,7 +15,7 @@ from m2a.wrapper import caches, from_peft, heads, recomputation, serving, shortc
 from m2a.wrapper.compat import caller_module, execution_device, uncompiled
 from m2a.wrapper.config import M2AConfig, check_chance
 from m2a.wrapper.ids import as_keys
-from m2a.wrapper.inputs import Inputs, signature_of
+from m2a.wrapper.inputs import Inputs, check_token, signature_of
 from m2a.wrapper.misuse import refuse_bare_reference
 from m2a.wrapper.packing import complete, keep_segments_apart, segments
 from m2a.wrapper.persistence import Persistence
@@ -248,7 +248,10 @@ class M2AModel(Persistence):
         if frame.disabled:
             return frame, keys, None
 
-        if training and not compiling and self._binder.unmatched:
+        watches = training and not compiling and bool(self._binder.unmatched)
+        if self.m2a_config.id_token is not None:
+            check_token(kwargs, inputs, self.m2a_config.id_token, reads=watches)
+        if watches:
             self._binder.watch(self.tables, ids)
         unknown = "general" if training else self.m2a_config.unknown
         served = self._binder.resolve(ids, unknown, hide_rate)

@@ -208,7 +208,7 @@ class Persistence(Parts):
         settings, tensors = to_peft.lora_of(backbone, config, view, self._plan.head, changed)
         if writes:
             to_peft.write(Path(folder), settings, tensors)
-        to_peft.warn_of_limits(settings, config)
+        to_peft.warn_of_limits(settings, config, backbone)
         if frozen := frozen - kept:
             warnings.warn(
                 f"{min(frozen)} is not as in the backbone's checkpoint, and a LoRA cannot hold it. "

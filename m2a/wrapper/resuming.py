@@ -34,8 +34,8 @@ def check_same_meaning(
     if scales is not None and ("fine_rank" in scales) != ("fine_rank" in ours):
         raise ValueError(f"the checkpoint's fine_kind is not this model's, which is {config.fine_kind!r}; {_ADVICE}")
     for name, value in ours.items():
-        if scales is not None and scales[name] != value:
-            raise ValueError(f"the checkpoint's {name} is {scales[name]}, and this model's is {value}; {_ADVICE}")
+        if scales is not None and scales.get(name) != value:
+            raise ValueError(f"the checkpoint's {name} is {scales.get(name)}, and this model's is {value}; {_ADVICE}")
     then, now = ({plain_name(key) for key in keys if _ADAPTER.search(key)} for keys in (saved, own))
     misplaced = (then - now and now - then) or any(key.endswith(".fine_c.0") for key in then - now)
     if then != now and (scales is not None or (misplaced and any(key.startswith("tables.") for key in saved))):

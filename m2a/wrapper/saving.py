@@ -78,7 +78,7 @@ def prepare(backbone: Any, saved: Description) -> tuple[list[Target], list[str] 
         resized = now == before or now < after
     for target in saved.targets:
         layer = modules[target.name]
-        found = widths(layer) if isinstance(layer, (nn.Linear, Conv1D)) else f"a {type(layer).__name__}"
+        found = widths(layer) if isinstance(layer, (nn.Linear, Conv1D, nn.Embedding)) else f"a {type(layer).__name__}"
         expected = (target.d_in, target.d_out * (3 if target.fused else 1))
         if found != expected and not (resized and layer in per_token):
             problems.append(f"{target.name} had the widths {expected}, and the model's is {found}")

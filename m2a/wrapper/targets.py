@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from m2a.wrapper import structure
+from m2a.wrapper import structure, weights
 from m2a.wrapper.config import M2AConfig, active_attributes
 from m2a.wrapper.default_targets import FEED_FORWARD, FUSED, QUERY_AND_VALUE, by_structure, matches
 from m2a.wrapper.pretrained import settings_of
@@ -44,6 +44,7 @@ class Target:
         fused: it holds query, key and value in thirds. The key's gets no adapter, and `d_out` and `shape` describe one.
         in_tower: it is a fine target whose rows are images or the like, so a call must have as many for each sample
         time_major: its input is [tokens, samples, width]
+        token: it is the token embeddings, and its adapter's input is one number: whether a token is this one
     """
 
     name: str
@@ -55,10 +56,13 @@ class Target:
     shape: tuple[int, int, int, int]
     in_tower: bool = False
     time_major: bool = False
+    token: int | None = None
 
 
 def widths(layer: Any) -> tuple[int, int]:
     """Return (d_in, d_out). Quantised layers subclass nn.Linear, and their weights have other shapes."""
+    if isinstance(layer, nn.Embedding):  # See `Target.token`.
+        return 1, layer.embedding_dim
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
 
@@ -119,7 +123,19 @@ def find_targets(model: nn.Module, config: M2AConfig) -> list[Target]:
     if TASK_HEAD in (config.fine_targets or ()):
         outputs = {name: layers[name] for name in head & fine if not matches(name, config.factor_shapes)}
         config = replace(config, factor_shapes={**config.factor_shapes, **_output_shapes(outputs, model)})
-    return _describe(modules, config, fine, coarse, fused)
+    tokens = [] if config.id_token is None else [_token_target(model, modules, config.id_token)]
+    return tokens + _describe(modules, config, fine, coarse, fused)
+
+
+def _token_target(model: Any, modules: Modules, token: int) -> Target:
+    layer = next(iter(weights.embeddings(model)), None)
+    # A subclass may scale its output, and a merged or exported token would then be another.
+    if type(layer) is not nn.Embedding or model.config.is_encoder_decoder:
+        raise ValueError(f"id_token needs one plain nn.Embedding of tokens, which {type(model).__name__} does not have")
+    if token >= layer.num_embeddings:
+        raise ValueError(f"id_token is {token}, but the model has only {layer.num_embeddings} tokens")
+    name, width = next(name for name, each in modules.items() if each is layer), layer.embedding_dim
+    return Target(name, 1, width, fused=False, coarse=False, fine=True, shape=(1, 1, 1, width), token=token)
 
 
 def _output_shapes(head: Modules, model: Any) -> dict[str, tuple[int, int, int, int]]:

@@ -20,7 +20,7 @@ from m2a.wrapper.id_names import IdNames
 from m2a.wrapper.least_rank import as_one_lora
 from m2a.wrapper.structure import ancestors, is_under, modules_of
 from m2a.wrapper.targets import find_output, widths
-from m2a.wrapper.views import View
+from m2a.wrapper.views import View, over_inputs
 from m2a.wrapper.wrapping import is_classifier
 
 CONFIG_NAME, WEIGHTS_NAME, PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
@@ -79,7 +79,8 @@ def lora_of(
     whole, tensors = _whole_modules(backbone, [*head, *filter(None, [output])], changed, view)
     for name in [name for name in factors if is_under(name, whole)]:  # PEFT puts no LoRA on a module that it saves.
         a, b = factors.pop(name)
-        weight, change = tensors[f"{name}.weight"], (b @ a).T if _is_transposed(modules[name]) else b @ a
+        weight, change = tensors[f"{name}.weight"], b @ a
+        change = change.T if _is_transposed(modules[name]) or _is_embedding(modules[name]) else change
         if weight.shape != change.shape or not weight.is_floating_point():
             raise ValueError(f"cannot export {name}, which is quantised and has to be saved whole")
         tensors[f"{name}.weight"] = (weight + change).to(dtype)
@@ -101,7 +102,8 @@ def lora_of(
     rank = max(1, *(len(a) for a, _ in factors.values()))
     for name, (a, b) in factors.items():
         a, b = _padded(a, b, rank)
-        tensors |= {f"{name}.lora_A.weight": a.to(dtype), f"{name}.lora_B.weight": b.to(dtype)}
+        key = "{}.lora_embedding_{}" if _is_embedding(modules[name]) else "{}.lora_{}.weight"
+        tensors |= {key.format(name, "A"): a.to(dtype), key.format(name, "B"): b.to(dtype)}
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise ValueError(f"cannot export {name}, which is not finite")
@@ -133,12 +135,18 @@ def write(folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor]) ->
     shutil.copymode(folder / CONFIG_NAME, folder / WEIGHTS_NAME)
 
 
-def warn_of_limits(settings: dict[str, Any], config: M2AConfig) -> None:
+def warn_of_limits(settings: dict[str, Any], config: M2AConfig, backbone: Any) -> None:
     if settings["r"] > _VLLM_MOST:
         remedy = "a smaller fine_rank or rank" if config.fine_kind == "lora" else "kron_side=4 (--kron-side 4)"
         warnings.warn(
             f"the exported LoRA has rank {settings['r']}. PEFT loads it, but vLLM takes at most {_VLLM_MOST}; "
             f"for a lower rank, train with {remedy}",
+            stacklevel=3,
+        )
+    if config.id_token is not None and weights.is_tied(backbone):
+        warnings.warn(
+            "id_token is written as a LoRA on the embeddings, which this model shares with its head. PEFT loads it "
+            "exactly, but its merge_and_unload would change the head too; for a merged model, use M2A's merge()",
             stacklevel=3,
         )
     if settings.get("lora_bias"):
@@ -152,9 +160,14 @@ def warn_of_limits(settings: dict[str, Any], config: M2AConfig) -> None:
 
 def _factors(name: str, terms: Any, layer: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     try:
-        return as_one_lora(terms, layer.in_features, layer.out_features, torch.finfo(dtype).eps)
+        a, b = as_one_lora(terms, layer.in_features, layer.out_features, torch.finfo(dtype).eps)
     except FloatingPointError:
         raise ValueError(f"cannot export the adapters of {name}, which are not finite") from None
+    return over_inputs(layer, a), b
+
+
+def _is_embedding(layer: Any) -> bool:
+    return isinstance(getattr(layer, "base", layer), nn.Embedding)
 
 
 def _is_transposed(layer: Any) -> bool:

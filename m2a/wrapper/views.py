@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from m2a.wrapper import weights
@@ -35,6 +36,11 @@ def view_of(backbone: nn.Module, binding: Binding | None, bias: Tensor | None) -
             device = execution_device(layer.base)
             terms[layer.name] = [_plain_terms(adapter, binding, device) for adapter in adapters]
     return View(terms, None if bias is None else bias[0])
+
+
+def over_inputs(layer: AdaptedLayer, matrix: Tensor) -> Tensor:
+    """Give a matrix a column for each of the layer's inputs. An embedding's adapter has one token's alone."""
+    return matrix if layer.token is None else F.pad(matrix, (layer.token, layer.num_embeddings - layer.token - 1))
 
 
 def _plain_terms(adapter: Any, binding: Binding | None, device: torch.device) -> list[LoRA | Kron]:

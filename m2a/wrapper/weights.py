@@ -73,6 +73,7 @@ def embeddings(backbone: Any) -> list[Any]:
         first, last = backbone.get_input_embeddings(), backbone.get_output_embeddings()
     except (AttributeError, NotImplementedError):
         return []
+    first = getattr(first, "base", first)  # It may be adapted.
     if not isinstance(first, nn.Embedding):
         return []
     return [each for each in (first, last) if hasattr(each, "weight")]

@@ -32,6 +32,7 @@ def contents(folder):
     assert run["settings"].pop("split_by", None) is None
     run.pop("tokenizer", None)
     later = {"kron_side": None, "fine_kind": "kron", "fine_rank": 8, "multi_valued": [], "logit_factors": 0}
+    later |= {"id_token": None}
     for name, default in later.items():
         assert config["config"].pop(name, default) == default
     return run, len(config["labels"]), config["config"], load_file(folder / config["weights"])

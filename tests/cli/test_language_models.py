@@ -83,6 +83,22 @@ def test_each_author_writes_their_phrase_and_stops_also_in_peft(work, generate, 
     assert in_peft(backbone, tmp_path / "007", "" if kind == "text" else "good") == PHRASES["007"]
 
 
+@pytest.mark.parametrize("kind", ["text", "pairs", "chat"])
+def test_a_learned_token_alone_tells_the_authors_apart_also_in_peft(work, generate, kind, tmp_path):
+    token = "[MASK]" if kind == "chat" else "[UNK]"
+    run = work.train(kind, *LONG[:6], "--no-speed-up", "--no-fine", "--id-token", token)
+    model, prompt = load(run), "" if kind == "text" else "good"
+    assert model.tables.fine[0].weight.shape == (3, model.config.hidden_size)
+    assert generate(run, [{"author": name, "prompt": prompt} for name in PHRASES]) == list(PHRASES.values())
+    assert m2a("export", run, "--id", "author=bo", "--out", tmp_path / "bo") == 0
+    assert in_peft(work.gpt2 if kind == "text" else work.llama, tmp_path / "bo", prompt) == PHRASES["bo"]
+
+
+def test_a_learned_token_must_be_in_the_chat_template(work, tmp_path, capsys):
+    assert m2a(*work.arguments("chat", tmp_path / "run", "--id-token", "[UNK]")) == 1
+    assert "a token that the chat template itself writes" in capsys.readouterr().err
+
+
 def test_the_perplexity_is_that_of_the_answers_and_their_ends(work, evaluate, capsys):
     run, table = work.train("pairs", *LONG), work.table("pairs", 1)
     model, tokenizer = load(run), tiny_tokenizer("llama")
@@ -313,6 +329,8 @@ def test_two_processes_equal_one_with_twice_the_batch(work, tmp_path):
         ("--fine-targets task-head", "has no such layer"),
         ("--fine-targets q_proj --no-fine", "leave out --no-fine"),
         ("--coarse-targets q_proj --coarse none", "leave out --coarse none"),
+        ("--id-token w1", "expected a special token"),
+        ("--id-token [UNK] --fine-kind lora", "does not go with --fine-kind lora"),
         ("--lm-weight 1", "does nothing in --task lm"),
         ("--bias-lr 1", "does nothing in --task lm"),
         ("--logit-bias", "has no classes"),
