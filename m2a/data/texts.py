@@ -64,9 +64,16 @@ class TextEncoder:
         """Return what stands before a whole text, or else before a prompt."""
         return self.start if whole or self.id_token is not None else self.opening
 
+    def after_start(self, texts: Sequence[str]) -> Iterator[Tokens]:
+        """Yield the tokens of texts that follow `before`. After an `id_token`, SentencePiece puts no space."""
+        if self.id_token is None:
+            return self.tokens(texts)
+        mark = self.tokenizer.convert_ids_to_tokens(self.id_token)
+        return (own[1:] for own in self.tokens([mark + text for text in texts]))
+
     def prompts(self, texts: Sequence[str]) -> Iterator[Tokens]:
         """Without an `id_token`, they are as the tokenizer gives them to anyone who serves the model."""
-        return (self.before(whole=False) + tokens or self.start for tokens in self.tokens(texts))
+        return (self.before(whole=False) + tokens or self.start for tokens in self.after_start(texts))
 
     def answered(self, context: Tokens, answer: Tokens) -> Example:
         """Return an example with the loss on `answer` and on the end-of-text token after it."""
@@ -76,12 +83,14 @@ class TextEncoder:
     def fitted(self, tokens: Tokens, labels: Tokens) -> Example:
         """Shorten the context to its head and tail, but not below half of the room, and then cut the end off.
 
-        A text that is cut loses its end-of-text token too, or the model would learn to stop in mid-sentence.
+        The `id_token` stays. A text that is cut loses its end-of-text token too, or the model would learn to stop in
+        mid-sentence.
         """
         kept = list(range(len(tokens)))
         if len(tokens) > self.max_length:
             self.shortened += 1
             first = next(place for place, label in enumerate(labels) if label != IGNORE)
             room = max(self.max_length - (len(tokens) - first), self.max_length // 2)
-            kept = (head_and_tail(kept[:first], room) + kept[first:])[: self.max_length]
+            own = [place for place in kept[:first] if tokens[place] == self.id_token][:1]
+            kept = sorted({*head_and_tail(kept[:first], room), *own, *kept[first:]})[: self.max_length]
         return {"input_ids": np.array(tokens, np.int32)[kept], "labels": np.array(labels, np.int32)[kept]}

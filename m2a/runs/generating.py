@@ -56,7 +56,7 @@ def _prompts(run: LanguageRun, table: pd.DataFrame, column: str | None) -> list[
     if column is not None and run.columns.chat:
         return list(_chat_prompts(run, table, column))
     texts, encoder = [""] * len(table) if column is None else plain_texts(table, column), run.encoder
-    return [encoder.start + own for own in encoder.tokens(texts)] if run.is_plain else list(encoder.prompts(texts))
+    return [encoder.start + own for own in encoder.after_start(texts)] if run.is_plain else list(encoder.prompts(texts))
 
 
 @contextmanager

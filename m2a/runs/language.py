@@ -54,7 +54,7 @@ class LanguageRun(Run):
             return
         texts = plain_texts(table, columns.text)
         if columns.prompt is None:
-            yield from ([encoder.answered(encoder.start, own)] for own in encoder.tokens(texts))
+            yield from ([encoder.answered(encoder.start, own)] for own in encoder.after_start(texts))
             return
         # Apart, because in generation the model gets the prompt's tokens alone.
         prompts = encoder.prompts(plain_texts(table, columns.prompt))

@@ -60,7 +60,8 @@ class M2ACollator:
         max_length: A longer `text` keeps its head and its tail. `input_ids` are taken as they are.
         end_of_text: For a causal language model, which otherwise never learns to stop: end each `text` with the
             tokenizer's end-of-text token, and add `labels`. A longer text then keeps its head, and gets no end.
-            Unlike `m2a train`, it adds no start token where the tokenizer adds none.
+            Unlike `m2a train`, it adds no start token where the tokenizer adds none. With the model's `id_token`, it
+            puts a start token and that one before each text.
     """
 
     def __init__(self, tokenizer: Any, model: "M2AModel", *, max_length: int = 512, end_of_text: bool = False) -> None:
@@ -77,13 +78,15 @@ class M2ACollator:
             raise ValueError(
                 f"end_of_text is for causal language models, and this is a {type(model.backbone).__name__}"
             )
-        self._encoder = TextEncoder(tokenizer, self._max_length) if end_of_text else None
+        self._encoder = TextEncoder(tokenizer, self._max_length, model.m2a_config.id_token) if end_of_text else None
 
     def _ended(self, rows: Sequence[Row], encoder: TextEncoder) -> list[Row]:
         if others := [name for name in ("input_ids", "labels", "text_pair") if name in rows[0]]:
             raise ValueError(f"end_of_text makes tokens and labels from 'text' alone, and the rows have {others[0]!r}")
-        texts = encoder.tokens([row["text"] or "" for row in rows])
-        return [{**row, **encoder.answered(encoder.opening, own)} for row, own in zip(rows, texts, strict=True)]
+        texts = encoder.after_start([row["text"] or "" for row in rows])
+        return [
+            {**row, **encoder.answered(encoder.before(whole=False), own)} for row, own in zip(rows, texts, strict=True)
+        ]
 
     def _ids(self, rows: Sequence[Row]) -> Tensor:
         return ids_of(self._model, rows)

@@ -126,9 +126,7 @@ class M2AConfig:
         if self.id_token is not None:
             self.id_token = _whole("id_token", self.id_token, least=0)
             if self.fine_kind != "kron" or not active_attributes(self):
-                raise ValueError(
-                    "id_token is a Kronecker term for each id, so it needs an attribute and fine_kind='kron'"
-                )
+                raise ValueError("id_token needs an attribute with adapters, and does not go with fine_kind='lora'")
         if self.fine_kind == "lora":
             _check_linear("storage='projected'", self.storage == "projected")
             _check_linear("multi_valued", bool(self.multi_valued))

@@ -44,8 +44,9 @@ def promote(backbone: Any, head: Iterable[str]) -> list[nn.Parameter]:
 
 
 def compute_dtype(backbone: Any) -> torch.dtype:
-    """transformers takes the first parameter's, which may be a promoted embedding."""
-    plain = (p for module in backbone.modules() if not _is_promoted(module) for p in module.parameters(recurse=False))
+    """transformers takes the first parameter's, which may be a promoted embedding or its adapter."""
+    modules = (each for name, each in backbone.named_modules() if ".adapters." not in name and not _is_promoted(each))
+    plain = (p for module in modules for p in module.parameters(recurse=False))
     return next((p.dtype for p in plain if p.is_floating_point()), torch.float32)
 
 

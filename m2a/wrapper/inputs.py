@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _TEXT = ("input_ids", "attention_mask")
@@ -73,10 +75,23 @@ class Inputs:
         return next((value for value in kwargs.values() if isinstance(value, Tensor) and value.ndim), None)
 
 
-def check_token(kwargs: Mapping[str, Any], first: Tensor | None, token: int, *, reads: bool) -> None:
-    """Make sure that a call can reach its ids' learned token. Only with `reads` does it wait for the device."""
+def check_token(kwargs: Mapping[str, Any], backbone: Any, token: int, *, reads: bool, trains: bool = False) -> None:
+    """Make sure that a call reaches its ids' learned token. Only with `reads` does it wait for a device."""
     if kwargs.get("inputs_embeds") is not None:
         raise ValueError("inputs_embeds would leave out each id's own embedding of id_token; pass input_ids")
-    tokens = kwargs.get("input_ids", first)
-    if reads and tokens is not None and not (tokens == token).any():
-        warnings.warn(f"no text of this batch has id_token, which is {token}; put it into each", stacklevel=2)
+    tokens, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
+    if tokens is None or kwargs.get("past_key_values") is not None or torch.compiler.is_compiling():
+        return
+    if getattr(backbone.get_input_embeddings(), "token", None) != token:
+        raise ValueError("the embeddings that held id_token have been replaced; replace them before wrapping")
+    if not (reads or tokens.is_cpu):
+        return
+    real = mask.bool() if isinstance(mask, Tensor) and mask.shape == tokens.shape else torch.ones_like(tokens).bool()
+    if trains:  # Nothing is predicted from a text's last token, which may be this one too.
+        real = real & F.pad(real[..., 1:], (0, 1))
+    if not ((tokens == token) & real).any(-1).all():
+        warn_of_no_token(token)
+
+
+def warn_of_no_token(token: int) -> None:
+    warnings.warn(f"a text lacks id_token, which is {token}, so its id's token goes unused", stacklevel=2)

@@ -57,9 +57,10 @@ class Adapter(nn.Module):
             self.general_a = uniform(config.rank, target.d_in, fan_in=target.d_in)
             self.general_b = zeros(target.d_out, config.rank)
         attributes = active_attributes(config) if self.fine_kind == "kron" else []
-        self.fine_c = nn.ParameterList(uniform(p, m, fan_in=p) for _ in attributes)
-        for c in self.fine_c if target.token is not None else ():
-            nn.init.constant_(c, _TOKEN_GAIN)
+        self.fine_c = nn.ParameterList(
+            uniform(p, m, fan_in=p) if target.token is None else nn.Parameter(torch.full((1, 1), _TOKEN_GAIN, **like))
+            for _ in attributes
+        )
         self.fine_map = nn.ParameterList(
             uniform(q * n, config.id_dim, fan_in=config.id_dim) for _ in attributes if config.storage == "projected"
         )

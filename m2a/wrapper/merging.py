@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from transformers.pytorch_utils import Conv1D
 
 from m2a.wrapper import weights
 from m2a.wrapper.compat import offload_hook
 from m2a.wrapper.layers import AdaptedLayer
 from m2a.wrapper.origin import MERGED
-from m2a.wrapper.targets import find_output
+from m2a.wrapper.targets import find_output, is_transposed
 from m2a.wrapper.views import View, over_inputs
 from m2a.wrapper.weights import Slot
 from m2a.wrapper.wrapping import is_quantised, unwrap
@@ -47,7 +46,7 @@ def merge(backbone: Any, view: View, head: list[str]) -> Any:
         delta = over_inputs(layer, delta)
         _add(
             Slot(layer.base, "weight"),
-            delta.t() if isinstance(layer.base, (Conv1D, nn.Embedding)) else delta,
+            delta.t() if is_transposed(layer) else delta,
             layer.name,
         )
         setattr(layer.base, MERGED, True)

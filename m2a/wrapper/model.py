@@ -250,7 +250,7 @@ class M2AModel(Persistence):
 
         watches = training and not compiling and bool(self._binder.unmatched)
         if self.m2a_config.id_token is not None:
-            check_token(kwargs, inputs, self.m2a_config.id_token, reads=watches)
+            check_token(kwargs, self.backbone, self.m2a_config.id_token, reads=watches or not packs, trains=training)
         if watches:
             self._binder.watch(self.tables, ids)
         unknown = "general" if training else self.m2a_config.unknown

@@ -19,6 +19,7 @@ from transformers.generation.continuous_batching import ContinuousMixin
 from m2a.wrapper.binding import Binder
 from m2a.wrapper.compat import attention_of, uncompiled
 from m2a.wrapper.config import as_list
+from m2a.wrapper.inputs import warn_of_no_token
 from m2a.wrapper.scope import Binding, Frame, within
 from m2a.wrapper.separation import separation_of
 
@@ -53,6 +54,9 @@ def generate_batch(
     prompts = [_tokens(prompt, number) for number, prompt in enumerate(inputs)]
     if ids is not None and len(ids) != len(prompts):
         raise ValueError(f"attribute_ids has {len(ids)} rows; expected one for each of {len(prompts)} prompts")
+    token = model.m2a_config.id_token
+    if ids is not None and token is not None and not all(token in prompt for prompt in prompts):
+        warn_of_no_token(token)
     options = {name: settings.pop(name) for name in _OPTIONS if name in settings}
     persistent = settings.pop("persistent_manager", False)
     generation = _generation(backbone.generation_config if generation_config is None else generation_config, settings)

@@ -17,7 +17,7 @@ Modules = Mapping[str, nn.Module]
 
 _MEDIA = re.compile(r"pixel_values|image_patches|flattened_patches|input_features|input_values")
 _POSITIONS = re.compile(r"(^|_)(pos|position|positions|rel|relative)(_|$)")
-_TIME_MAJOR = {"LongformerSelfAttention", "LEDEncoderSelfAttention", "FSMTEncoder", "FSMTDecoder", "XLNetLayer"}
+_TIME_MAJOR = {"LongformerSelfAttention", "LEDEncoderSelfAttention", "FSMTEncoder", "FSMTDecoder", "XLNetModel"}
 # Below these classes, no layer can have an adapter for each id.
 _NOT_BY_SAMPLE = {
     "ReformerEncoder": "Reformer runs it again in a backward pass of its own, which ids do not reach",

@@ -66,6 +66,11 @@ def widths(layer: Any) -> tuple[int, int]:
     return (layer.nx, layer.nf) if isinstance(layer, Conv1D) else (layer.in_features, layer.out_features)
 
 
+def is_transposed(layer: Any) -> bool:
+    """Tell whether a layer, which may be adapted, stores its weight as [d_in, d_out]."""
+    return isinstance(getattr(layer, "base", layer), (Conv1D, nn.Embedding))
+
+
 def find_targets(model: nn.Module, config: M2AConfig) -> list[Target]:
     """Return the layers to adapt, in the model's order. The model is not changed."""
     modules = structure.modules_of(model)
@@ -129,13 +134,16 @@ def find_targets(model: nn.Module, config: M2AConfig) -> list[Target]:
 
 def _token_target(model: Any, modules: Modules, token: int) -> Target:
     layer = next(iter(weights.embeddings(model)), None)
-    # A subclass may scale its output, and a merged or exported token would then be another.
     if type(layer) is not nn.Embedding or model.config.is_encoder_decoder:
-        raise ValueError(f"id_token needs one plain nn.Embedding of tokens, which {type(model).__name__} does not have")
+        raise ValueError(
+            f"id_token needs one plain nn.Embedding of tokens, which {type(model).__name__} does not have. If they are "
+            "scaled, or serve an encoder and a decoder, a merged or exported token would be another"
+        )
     if token >= layer.num_embeddings:
         raise ValueError(f"id_token is {token}, but the model has only {layer.num_embeddings} tokens")
     name, width = next(name for name, each in modules.items() if each is layer), layer.embedding_dim
-    return Target(name, 1, width, fused=False, coarse=False, fine=True, shape=(1, 1, 1, width), token=token)
+    target = Target(name, 1, width, fused=False, coarse=False, fine=True, shape=(1, 1, 1, width), token=token)
+    return replace(target, time_major=structure.is_time_major(name, modules))
 
 
 def _output_shapes(head: Modules, model: Any) -> dict[str, tuple[int, int, int, int]]:

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from m2a.wrapper import checkpoint, heads, weights
 from m2a.wrapper.config import M2AConfig, active_attributes, as_list, is_list
@@ -19,7 +18,7 @@ from m2a.wrapper.default_targets import matches
 from m2a.wrapper.id_names import IdNames
 from m2a.wrapper.least_rank import as_one_lora
 from m2a.wrapper.structure import ancestors, is_under, modules_of
-from m2a.wrapper.targets import find_output, widths
+from m2a.wrapper.targets import find_output, is_transposed, widths
 from m2a.wrapper.views import View, over_inputs
 from m2a.wrapper.wrapping import is_classifier
 
@@ -79,8 +78,7 @@ def lora_of(
     whole, tensors = _whole_modules(backbone, [*head, *filter(None, [output])], changed, view)
     for name in [name for name in factors if is_under(name, whole)]:  # PEFT puts no LoRA on a module that it saves.
         a, b = factors.pop(name)
-        weight, change = tensors[f"{name}.weight"], b @ a
-        change = change.T if _is_transposed(modules[name]) or _is_embedding(modules[name]) else change
+        weight, change = tensors[f"{name}.weight"], (b @ a).T if is_transposed(modules[name]) else b @ a
         if weight.shape != change.shape or not weight.is_floating_point():
             raise ValueError(f"cannot export {name}, which is quantised and has to be saved whole")
         tensors[f"{name}.weight"] = (weight + change).to(dtype)
@@ -122,7 +120,7 @@ def lora_of(
         "alpha_pattern": {},
         "target_modules": list(factors),
         "modules_to_save": whole or None,
-        "fan_in_fan_out": any(_is_transposed(modules[name]) for name in factors),
+        "fan_in_fan_out": any(is_transposed(modules[name]) and not _is_embedding(modules[name]) for name in factors),
     }
     return settings, tensors
 
@@ -168,10 +166,6 @@ def _factors(name: str, terms: Any, layer: Any, dtype: torch.dtype) -> tuple[Ten
 
 def _is_embedding(layer: Any) -> bool:
     return isinstance(getattr(layer, "base", layer), nn.Embedding)
-
-
-def _is_transposed(layer: Any) -> bool:
-    return isinstance(getattr(layer, "base", layer), Conv1D)
 
 
 def _whole_modules(

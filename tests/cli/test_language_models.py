@@ -372,6 +372,7 @@ def test_the_manuals_commands_run_and_its_export_writes_the_same_text(work, tmp_
     pytest.importorskip("bitsandbytes")
     page = (Path(__file__).parents[2] / "docs/language-models.md").read_text()
     page = re.sub(r"distilbert/distilgpt2|HuggingFaceTB/[\w-]+", work.llama, page).replace("Fix", "w3")
+    page = page.replace("<|im_start|>", "[MASK]")
     monkeypatch.chdir(tmp_path)
     texts = [{"text": f"w{n} good", "author": ("a0122", "a0127")[n % 2]} for n in range(20)]
     for name in ("train.csv", "test.csv"):
@@ -379,7 +380,7 @@ def test_the_manuals_commands_run_and_its_export_writes_the_same_text(work, tmp_
     script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     commands = re.findall(r"^m2a (.*)", script, re.MULTILINE)
     subprocess.run(["sh", "-ec", re.sub(r"(?m)^(m2a|torchrun) .*", "", script)], check=True)  # It writes the tables.
-    assert len(commands) == 10 and [m2a(*shlex.split(command)) for command in commands] == [0] * len(commands)
+    assert len(commands) == 11 and [m2a(*shlex.split(command)) for command in commands] == [0] * len(commands)
     (snippet,), names = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL), {}
     exec(snippet, names)
     assert names["text"] == "w3" + pd.read_csv("likeliest.csv")["generated"][0]

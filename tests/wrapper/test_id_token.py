@@ -1,5 +1,6 @@
 """`id_token`: a token that each id embeds in its own way."""
 
+import warnings
 from contextlib import nullcontext
 
 import peft
@@ -7,16 +8,19 @@ import pytest
 import torch
 import transformers
 from support.compiled_blocks import step, use_compiler
-from support.packed_calls import LENGTHS, padded, segments_seen, spied, with_labels
-from support.tiny_models import VOCAB, tiny_model, tokens
+from support.packed_calls import padded, segments_seen, spied, with_labels
+from support.tiny_models import VOCAB, randomise, tiny_model, tokens
+from support.tiny_runs import spelling_tokenizer
 from support.wrapped_models import ATTRIBUTES, IDS, assert_same, gradients, wrapped
 
 import m2a
 from experiments.tiny_architectures import build
+from m2a.data.texts import TextEncoder
 from m2a_kernels.dispatch import record_backends
 
 TOKEN = 5
 TEXTS = tokens().index_fill(1, torch.tensor([1]), TOKEN)
+BATCHING = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
 ALONE = {"id_token": TOKEN, "fine_targets": [], "coarse_targets": [], "general": False}
 
 
@@ -74,8 +78,7 @@ def test_each_prompt_generates_with_its_own():
     expected = [model.merge(ids).generate(prompts[:1], **settings)[0, 7:].tolist() for ids in IDS]
     assert len(set(map(tuple, expected))) > 1
     assert model.generate(prompts, attribute_ids=IDS, **settings)[:, 7:].tolist() == expected
-    batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
-    served = model.generate_batch(prompts.tolist(), None, batching, attribute_ids=IDS, **settings)
+    served = model.generate_batch(prompts.tolist(), None, BATCHING, attribute_ids=IDS, **settings)
     assert [each.generated_tokens for each in served.values()] == expected
 
 
@@ -84,11 +87,11 @@ def test_speed_up_changes_nothing(monkeypatch):
     fast, plain = (wrapped("llama", "clm", id_token=TOKEN).train() for _ in range(2))
     report = m2a.speed_up(fast)
     assert report["blocks"].applied and report["loss"].applied
-    batch = padded()
+    batch = padded((7, 2, 5, 3))
     batch["input_ids"][:, 0] = TOKEN
     with spied() as attend:
         assert_same(step(fast, with_labels(batch)), step(plain, with_labels(batch)), 1e-4)
-    assert segments_seen(attend) == LENGTHS
+    assert segments_seen(attend) == (7, 2, 5, 3)
 
 
 def test_embeddings_keep_their_dtype_under_autocast():
@@ -98,12 +101,58 @@ def test_embeddings_keep_their_dtype_under_autocast():
     assert states[0].dtype == torch.float32
 
 
-def test_calls_that_would_miss_it_are_told():
-    model = wrapped("llama", "clm", id_token=1).train()
-    with pytest.warns(UserWarning, match="no text of this batch has id_token"):
-        model(tokens(), attribute_ids=IDS)
+def test_a_model_whose_tokens_come_first_keeps_its_samples_apart():
+    model = randomise(m2a.get_m2a_model(build("causal", "xlnet"), m2a.M2AConfig(ATTRIBUTES, id_token=TOKEN))).eval()
+    square = TEXTS[:, :4]
+    alone = [model(square[[row]], attribute_ids=IDS[[row]]).logits for row in range(4)]
+    assert_same(model(square, attribute_ids=IDS).logits, torch.cat(alone), 1e-4)
+
+
+def test_the_dtype_is_the_backbones_though_the_embeddings_train():
+    assert (
+        wrapped("llama", "clm", dtype=torch.bfloat16, head_modules=["embed_tokens"], id_token=TOKEN).dtype
+        == torch.bfloat16
+    )
+
+
+@pytest.mark.parametrize("place", [None, 4, 6], ids=["nowhere", "last", "padding"])
+def test_training_on_a_text_that_cannot_use_it_warns(place):
+    texts, mask = tokens().index_fill(1, torch.tensor([0]), 1), torch.ones(4, 7).long()
+    model, mask[2, 5:] = wrapped("llama", "clm", id_token=1).train(), 0
+    with warnings.catch_warnings(action="error"):
+        model(texts, mask, attribute_ids=IDS)
+    texts[2, 0] = 9
+    if place is not None:
+        texts[2, place] = 1
+    with pytest.warns(UserWarning, match="lacks id_token"):
+        model(texts, mask, attribute_ids=IDS)
+
+
+def test_other_calls_that_would_miss_it_are_told():
+    model = wrapped("llama", "clm", id_token=1).eval()
+    with pytest.warns(UserWarning, match="lacks id_token"):
+        model.generate(tokens(), attribute_ids=IDS, max_new_tokens=1)
+    with pytest.warns(UserWarning, match="lacks id_token"):
+        model.generate_batch([[1, 5], [5]], None, BATCHING, attribute_ids=IDS[:2], max_new_tokens=1)
     with pytest.raises(ValueError, match="pass input_ids"):
         model(inputs_embeds=torch.zeros(4, 7, model.config.hidden_size), attribute_ids=IDS)
+    model.set_input_embeddings(torch.nn.Embedding(VOCAB, model.config.hidden_size))
+    with pytest.raises(ValueError, match="have been replaced"):
+        model(tokens(), attribute_ids=IDS)
+
+
+def test_the_collator_puts_it_before_each_text_as_the_tokenizer_would_read_it():
+    tokenizer = spelling_tokenizer()
+    model = wrapped("llama", "clm", attributes={"user": ["ann"]}, id_token=tokenizer.eos_token_id)
+    batch = m2a.M2ACollator(tokenizer, model, end_of_text=True)([{"text": "ab", "user": "ann"}])
+    assert batch["input_ids"].tolist() == [tokenizer("</s></s>ab</s>").input_ids]
+    assert batch["labels"][0, :2].tolist() == [-100, -100]
+
+
+def test_it_stays_when_the_middle_of_a_long_context_is_cut():
+    context = [*[3] * 20, 1, *[4] * 20]
+    example = TextEncoder(spelling_tokenizer(), 12, id_token=1).answered(context, [5] * 3)
+    assert 1 in example["input_ids"] and len(example["input_ids"]) == 12
 
 
 def test_a_checkpoint_for_another_token_is_refused(tmp_path):
@@ -119,7 +168,7 @@ def test_a_checkpoint_for_another_token_is_refused(tmp_path):
         ({"id_token": "<s>"}, "id_token is '<s>'"),
         ({"id_token": VOCAB}, f"only {VOCAB} tokens"),
         ({"id_token": 1, "attributes": {}}, "needs an attribute"),
-        ({"id_token": 1, "fine_kind": "lora"}, "fine_kind='kron'"),
+        ({"id_token": 1, "fine_kind": "lora"}, "fine_kind='lora'"),
     ],
 )
 def test_what_is_refused(settings, message):
