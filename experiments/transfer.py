@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,8 @@ from experiments import records
 from m2a.data.tables import read_table
 from m2a.runs.run import Run
 from m2a.runs.settings import DEFAULT_MODEL, Machine
-from m2a.transfer import TransferTask, train_transfer
+from m2a.transfer import TransferTask, models, train_transfer
+from m2a.transfer.tasks import Task
 
 TASKS = ("sst5", "amazon", "imdb")
 LABEL_NAMES = {"sst5": {1: "very negative", 2: "negative", 3: "neutral", 4: "positive", 5: "very positive"}}
@@ -54,17 +56,26 @@ def run(args: argparse.Namespace, method: str, seed: int) -> dict[str, Any]:
     ]
     machine, start = Machine(precision=args.precision, progress=False), time.monotonic()
     settings = {"model": args.model, "max_length": MAX_LENGTH, "seed": seed} | METHODS[method] | args.set
-    with tempfile.TemporaryDirectory() as scratch:
+    start_from, before = models.start_from, {}
+
+    def scores(own: Run, task: str) -> dict[str, Any]:
+        dev, test = (
+            records.measure(own, sample(args.data, task, *part)) for part in (("dev", DEV_ROWS), ("test", None))
+        )
+        dev = {key: dev[key] for key in ("accuracy", "log_loss")}
+        return {"dev": dev, "log_loss": test["log_loss"], "hits": "".join(map(str, test["hits"]))}
+
+    def start_and_score(shared: Run, own: Run, task: Task, index: int) -> None:
+        start_from(shared, own, task, index)
+        if method != RIVAL:
+            before[task.name] = scores(own, task.name)
+
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.object(models, "start_from", start_and_score):
         report = train_transfer(tasks, scratch, pictures=False, **settings, **asdict(machine))
         result: dict[str, Any] = {"shared_dev_accuracy": report.get("trials", [{}])[0].get("dev_accuracy"), "tasks": {}}
         for name, own in report["tasks"].items():
-            test = records.measure(Run.load(Path(scratch, name), machine), sample(args.data, name, "test", None))
-            result["tasks"][name] = {
-                "dev": {key: own["dev"][key] for key in ("accuracy", "log_loss")},
-                "weights": own.get("weights"),
-                "log_loss": test["log_loss"],
-                "hits": "".join(map(str, test["hits"])),
-            }
+            extras = {"weights": own.get("weights"), "before_fine_tuning": before.get(name)}
+            result["tasks"][name] = scores(Run.load(Path(scratch, name), machine), name) | extras
     return result | {"seconds": round(time.monotonic() - start)}
 
 
