@@ -15,7 +15,7 @@ test: setup
 test-fast: SELECT = tests/wrapper tests/training tests/data tests/runs tests/kernels/attention --ignore=tests/data/test_limits.py \
 	$(patsubst %,tests/kernels/test_%.py,cpu hazards head_loss layer tables validation) \
 	$(patsubst %,tests/rows/test_%.py,optimizer row_gradients row_mode) \
-	$(patsubst %,tests/speed/test_%.py,loss packed_calls projections) \
+	$(patsubst %,tests/speed/test_%.py,loss packed_calls projections unpacked_calls) \
 	$(patsubst %,--ignore=tests/wrapper/test_%.py,compile scope architectures serving stock_checkpoints trainers)
 test-fast: test
 

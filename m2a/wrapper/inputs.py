@@ -75,7 +75,7 @@ class Inputs:
         return next((value for value in kwargs.values() if isinstance(value, Tensor) and value.ndim), None)
 
 
-def check_token(kwargs: Mapping[str, Any], backbone: Any, token: int, *, reads: bool, trains: bool = False) -> None:
+def check_token(kwargs: Mapping[str, Any], backbone: Any, token: int, *, reads: bool, trains: bool) -> None:
     """Make sure that a call reaches its ids' learned token. Only with `reads` does it wait for a device."""
     if kwargs.get("inputs_embeds") is not None:
         raise ValueError("inputs_embeds would leave out each id's own embedding of id_token; pass input_ids")

@@ -44,11 +44,7 @@ def merge(backbone: Any, view: View, head: list[str]) -> Any:
         deltas: list[Any] = [sum(map(_delta, terms)) for terms in view.terms[layer.name]]
         delta = torch.cat([deltas[0], torch.zeros_like(deltas[0]), deltas[1]]) if layer.fused else deltas[0]
         delta = over_inputs(layer, delta)
-        _add(
-            Slot(layer.base, "weight"),
-            delta.t() if is_transposed(layer) else delta,
-            layer.name,
-        )
+        _add(Slot(layer.base, "weight"), delta.t() if is_transposed(layer) else delta, layer.name)
         setattr(layer.base, MERGED, True)
     if bias is not None and outputs:
         _add(Slot(outputs[0], "bias"), bias, "the head")

@@ -1,18 +1,20 @@
 """Batches with padding, and a comparison of a model that packs them with one that does not."""
 
 import copy
+import functools
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from support.tiny_models import tokens
-from support.wrapped_models import IDS, assert_same, gradients
+from support.tiny_models import randomise, tiny_model, tokens
+from support.wrapped_models import IDS, assert_same, gradients, wrapped
 
 import m2a
 from m2a.speed.packing import attention
 from m2a.speed.parts import PARTS
 
 LENGTHS = (7, 2, 5, 1)
+POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]
 
 
 def pack(model):
@@ -72,3 +74,35 @@ def assert_agree(fast, plain, batch, segments, tolerance=1e-4):
     assert segments_seen(attend) == segments
     for ours, expected in zip(actual, results(plain, batch), strict=True):
         assert_same(ours, expected, tolerance if segments else 0)
+
+
+@functools.cache
+def models(family="llama", task="clm"):
+    """For tests that change neither."""
+    return pair(wrapped(family, task))
+
+
+def plain_lora(family="llama", task="clm"):
+    return randomise(m2a.get_m2a_model(tiny_model(family, task), m2a.M2AConfig(rank=2)))
+
+
+def _changed(name, index, value):
+    batch = with_labels(padded())
+    batch[name][index] = value
+    return batch
+
+
+_LEFT = padded(left=True)
+ORDINARY = {
+    "a label on padding": _changed("labels", (1, 2), 5),
+    "a shifted label on padding": with_labels(padded()) | {"shift_labels": tokens()},
+    "a first label after padding": _LEFT | {"labels": _LEFT["input_ids"].where(_LEFT["input_ids"] > 0, -100)},
+    "left padding without labels": _LEFT,
+    "a hole": _changed("attention_mask", (0, 3), 0),
+    "an empty row": _changed("attention_mask", 3, 0),
+    "a mask of four dimensions": padded() | {"attention_mask": torch.ones(4, 1, 7, 7, dtype=torch.bool)},
+    "a cache": padded() | {"use_cache": True},
+    "the config's cache": padded() | {"use_cache": None},
+    "another direction": padded() | {"is_causal": False},
+    "an unknown keyword": padded() | {"weights": torch.ones(4, 7)},
+}

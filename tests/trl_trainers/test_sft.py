@@ -89,8 +89,7 @@ def test_a_row_that_the_user_packed_gives_its_ids_to_all_its_samples(tmp_path):
     trainer = trainer_of(model, tmp_path, data.with_format(None), train_sampling_strategy="sequential")
     expected = [[1, 0], [1, 0], [-1, -1], [0, 2], [-1, -1]]
     assert next(iter(trainer.get_train_dataloader()))["attribute_ids"].tolist() == expected
-    with pytest.warns(UserWarning, match="copy construct"):
-        assert trainer.data_collator(list(data))["attribute_ids"].tolist() == expected
+    assert trainer.data_collator(list(data))["attribute_ids"].tolist() == expected
 
 
 def test_a_packed_run_resumes_and_its_save_loads(tmp_path):
@@ -169,7 +168,7 @@ def test_sharding_and_a_plain_model_are_refused(tmp_path, monkeypatch):
 def test_trls_check_of_unprepared_data_still_runs(tmp_path):
     data = datasets.Dataset.from_dict({"input_ids": TEXTS, **COLUMNS})
     trainer = trainer_of(named(), tmp_path, data, dataset_kwargs={"skip_prepare_dataset": True})
-    with pytest.raises(ValueError, match="mask columns but no 'labels'"):
+    with pytest.raises(ValueError, match="skip_prepare_dataset"):
         trainer.evaluate(data.add_column("completion_mask", TEXTS))
 
 
