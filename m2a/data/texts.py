@@ -92,5 +92,6 @@ class TextEncoder:
             first = next(place for place, label in enumerate(labels) if label != IGNORE)
             room = max(self.max_length - (len(tokens) - first), self.max_length // 2)
             own = [place for place in kept[:first] if tokens[place] == self.id_token][:1]
-            kept = sorted({*head_and_tail(kept[:first], room), *own, *kept[first:]})[: self.max_length]
+            others = head_and_tail([place for place in kept[:first] if place not in own], room - len(own))
+            kept = sorted([*own, *others, *kept[first:]])[: self.max_length]
         return {"input_ids": np.array(tokens, np.int32)[kept], "labels": np.array(labels, np.int32)[kept]}

@@ -2,13 +2,10 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _TEXT = ("input_ids", "attention_mask")
@@ -73,25 +70,3 @@ class Inputs:
             if value is not None:
                 return value[0] if name == "encoder_outputs" else value
         return next((value for value in kwargs.values() if isinstance(value, Tensor) and value.ndim), None)
-
-
-def check_token(kwargs: Mapping[str, Any], backbone: Any, token: int, *, reads: bool, trains: bool) -> None:
-    """Make sure that a call reaches its ids' learned token. Only with `reads` does it wait for a device."""
-    if kwargs.get("inputs_embeds") is not None:
-        raise ValueError("inputs_embeds would leave out each id's own embedding of id_token; pass input_ids")
-    tokens, mask = kwargs.get("input_ids"), kwargs.get("attention_mask")
-    if tokens is None or kwargs.get("past_key_values") is not None or torch.compiler.is_compiling():
-        return
-    if getattr(backbone.get_input_embeddings(), "token", None) != token:
-        raise ValueError("the embeddings that held id_token have been replaced; replace them before wrapping")
-    if not (reads or tokens.is_cpu):
-        return
-    real = mask.bool() if isinstance(mask, Tensor) and mask.shape == tokens.shape else torch.ones_like(tokens).bool()
-    if trains:  # Nothing is predicted from a text's last token, which may be this one too.
-        real = real & F.pad(real[..., 1:], (0, 1))
-    if not ((tokens == token) & real).any(-1).all():
-        warn_of_no_token(token)
-
-
-def warn_of_no_token(token: int) -> None:
-    warnings.warn(f"a text lacks id_token, which is {token}, so its id's token goes unused", stacklevel=2)

@@ -14,8 +14,9 @@ from m2a.rows.compat import in_backward_pass
 from m2a.wrapper import caches, from_peft, heads, recomputation, serving, shortcuts
 from m2a.wrapper.compat import caller_module, execution_device, uncompiled
 from m2a.wrapper.config import M2AConfig, check_chance
+from m2a.wrapper.id_token import check_token
 from m2a.wrapper.ids import as_keys
-from m2a.wrapper.inputs import Inputs, check_token, signature_of
+from m2a.wrapper.inputs import Inputs, signature_of
 from m2a.wrapper.misuse import refuse_bare_reference
 from m2a.wrapper.packing import complete, keep_segments_apart, segments
 from m2a.wrapper.persistence import Persistence
@@ -249,8 +250,8 @@ class M2AModel(Persistence):
             return frame, keys, None
 
         watches = training and not compiling and bool(self._binder.unmatched)
-        if self.m2a_config.id_token is not None:
-            check_token(kwargs, self.backbone, self.m2a_config.id_token, reads=watches or not packs, trains=training)
+        if (token := self.m2a_config.id_token) is not None:
+            check_token(kwargs, self.backbone, token, ids, cu_seqlens, reads=watches or not packs, trains=training)
         if watches:
             self._binder.watch(self.tables, ids)
         unknown = "general" if training else self.m2a_config.unknown

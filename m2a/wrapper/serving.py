@@ -19,7 +19,7 @@ from transformers.generation.continuous_batching import ContinuousMixin
 from m2a.wrapper.binding import Binder
 from m2a.wrapper.compat import attention_of, uncompiled
 from m2a.wrapper.config import as_list
-from m2a.wrapper.inputs import warn_of_no_token
+from m2a.wrapper.id_token import warn_of_no_token
 from m2a.wrapper.scope import Binding, Frame, within
 from m2a.wrapper.separation import separation_of
 

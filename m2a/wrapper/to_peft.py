@@ -95,6 +95,11 @@ def lora_of(
     if output is not None and view.bias is not None and f"{output}.bias" in tensors:
         tensors[f"{output}.bias"] = tensors[f"{output}.bias"].to(dtype) + view.bias.cpu()
     elif output is not None and view.bias is not None:
+        if any(_is_embedding(modules[name]) for name in factors):
+            raise ValueError(
+                "PEFT cannot load id_token together with the logit bias of a head that has no bias; "
+                "train without logit_bias to export it"
+            )
         _bias_as_lora(output, view.bias.cpu(), whole, factors, tensors)
         settings["lora_bias"] = True
     rank = max(1, *(len(a) for a, _ in factors.values()))
@@ -144,7 +149,8 @@ def warn_of_limits(settings: dict[str, Any], config: M2AConfig, backbone: Any) -
     if config.id_token is not None and weights.is_tied(backbone):
         warnings.warn(
             "id_token is written as a LoRA on the embeddings, which this model shares with its head. PEFT loads it "
-            "exactly, but its merge_and_unload would change the head too; for a merged model, use M2A's merge()",
+            "exactly, but its merge_and_unload or ensure_weight_tying would change the head too; for a merged model, "
+            "use M2A's merge()",
             stacklevel=3,
         )
     if settings.get("lora_bias"):

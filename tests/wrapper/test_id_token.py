@@ -128,6 +128,30 @@ def test_training_on_a_text_that_cannot_use_it_warns(place):
         model(texts, mask, attribute_ids=IDS)
 
 
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 0, 1]])},
+        {"cu_seq_lens_q": torch.tensor([0, 3, 6, 8]).int()},
+    ],
+)
+def test_each_packed_sample_with_a_known_id_needs_it_before_its_end(marks):
+    model, marks = (
+        wrapped("llama", "clm", id_token=1).train(),
+        marks | {"attribute_ids": torch.tensor([[0, 0], [1, 1], [-1, -1]])},
+    )
+    with warnings.catch_warnings(action="error"):
+        model(torch.tensor([[1, 7, 1, 1, 7, 1, 7, 7]]), **marks)
+    with pytest.warns(UserWarning, match="lacks id_token"):
+        model(torch.tensor([[1, 7, 1, 7, 7, 1, 7, 7]]), **marks)
+
+
+def test_the_ends_of_one_ids_packed_texts_do_not_count():
+    model = wrapped("llama", "clm", id_token=1).train()
+    with pytest.warns(UserWarning, match="lacks id_token"):
+        model(torch.tensor([[7, 1, 7, 1]]), position_ids=torch.tensor([[0, 1, 0, 1]]), attribute_ids=IDS[:1])
+
+
 def test_other_calls_that_would_miss_it_are_told():
     model = wrapped("llama", "clm", id_token=1).eval()
     with pytest.warns(UserWarning, match="lacks id_token"):
@@ -153,6 +177,13 @@ def test_it_stays_when_the_middle_of_a_long_context_is_cut():
     context = [*[3] * 20, 1, *[4] * 20]
     example = TextEncoder(spelling_tokenizer(), 12, id_token=1).answered(context, [5] * 3)
     assert 1 in example["input_ids"] and len(example["input_ids"]) == 12
+    assert example["labels"][-5:].tolist() == [-100, 5, 5, 5, spelling_tokenizer().eos_token_id]
+
+
+def test_an_export_that_peft_could_not_load_is_refused(tmp_path):
+    model = wrapped("llama", "classification", id_token=TOKEN, logit_bias=True)
+    with pytest.raises(ValueError, match="cannot load id_token together with the logit bias"):
+        model.export_peft(tmp_path, IDS[0])
 
 
 def test_a_checkpoint_for_another_token_is_refused(tmp_path):
