@@ -33,6 +33,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "And the rows' weights": {"entropy_weight": 0},
     "And the entropy term: Meta-DTL": {"entropy_weight": 0.1},
     "And the task as an attribute": {"entropy_weight": 0.1, "task_attribute": True},
+    "Meta-DTL with `--task-lr 1e-4`": {"entropy_weight": 0.1, "task_lr": 1e-4},
 }
 MAX_LENGTH, DEV_ROWS = 48, 300
 
@@ -84,6 +85,10 @@ def _hits(results: Sequence[dict[str, Any]], task: str) -> np.ndarray:
     return np.array([list(result["tasks"][task]["hits"]) for result in results], dtype=float)
 
 
+def _log_loss(scores: Sequence[Any]) -> str:
+    return f"{np.mean([own['log_loss'] for own in scores]):.3f}" if all(scores) else ""
+
+
 def print_table(found: dict[str, list[dict[str, Any]]], tasks: Sequence[str]) -> None:
     """A difference's standard error is over test rows, after averaging each row over the seeds."""
     rows = []
@@ -95,8 +100,11 @@ def print_table(found: dict[str, list[dict[str, Any]]], tasks: Sequence[str]) ->
         lead = [f"{means.mean():+.1f} ± {np.linalg.norm(errors) / len(tasks):.1f}"]
         lead.append(", ".join(f"{value:+.1f}" for value in by_seed))
         figures = [f"{value:.1f}" for value in (*accuracies, np.mean(accuracies))]
-        rows.append([method, *figures, *(["", ""] if method == RIVAL else lead)])
-    records.print_table(["Test accuracy (%)", *tasks, "Mean", "Minus multi-task", "Seed by seed"], rows)
+        scores = [result["tasks"][task] for result in results for task in tasks]
+        losses = [_log_loss([own.get("before_fine_tuning") for own in scores]), _log_loss(scores)]
+        rows.append([method, *figures, *(["", ""] if method == RIVAL else lead), *losses])
+    header = ["Test accuracy (%)", *tasks, "Mean", "Minus multi-task", "Seed by seed"]
+    records.print_table([*header, "Log-loss before fine-tuning", "At the end"], rows)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -33,6 +33,9 @@ class Method:
     )
     task_attribute: bool = setting(False, "method", "make the task an M2A attribute, so that one model serves them all")
     shared_epochs: float = setting(3, "method", "most passes over all tasks together")
+    task_lr: float | None = setting(
+        None, "method", "replaces --lr when each task is fine-tuned; unset is --lr, and a tenth of it overfits less"
+    )
     entropy_weight: tuple[float, ...] = setting(
         (0.1, 0.5), "method", "λ; of several values, the best on dev is kept; 0 is the ablation"
     )
@@ -56,6 +59,10 @@ class Method:
         check_choices(self)
         if not 0 < self.shared_epochs < math.inf:
             raise ValueError(f"shared_epochs is {self.shared_epochs}; expected more than 0")
+        if self.task_lr is not None and not 0 < self.task_lr < math.inf:
+            raise ValueError(f"task_lr is {self.task_lr}; expected more than 0")
+        if self.task_lr is not None and self.method != "meta-dtl":
+            raise ValueError(f"the method {self.method!r} has one stage, so task_lr does not apply: use --lr")
         if not self.entropy_weight or not all(0 <= value < math.inf for value in self.entropy_weight):
             raise ValueError(f"entropy_weight is {self.entropy_weight}; expected finite numbers, each 0 or more")
         if self.task_attribute and self.method == "single":

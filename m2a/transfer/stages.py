@@ -199,7 +199,7 @@ def _train(
 
     top = drafts.enter_context(replacing_files(out))
     for index, task in enumerate(prepared):
-        own = new_run([task])
+        own = new_run([task], settings=training.changed(lr=method.task_lr or training.lr))
         if shared:
             models.start_from(shared, own, task, index)
         history: list[dict[str, Any]] = []

@@ -130,11 +130,12 @@ def test_without_its_three_additions_meta_dtl_is_multi_task_training(backbone, t
     assert scores["log_loss"] == pytest.approx(plain["tasks"]["stars"]["dev"]["log_loss"], 1e-4)
 
 
-def test_with_weights_of_1_and_no_entropy_it_is_a_plain_loop_over_all_tasks_and_then_over_each(backbone, tmp_path):
+@pytest.mark.parametrize("task_lr", [None, 3e-3])
+def test_with_weights_of_1_and_no_entropy_it_is_a_loop_over_all_tasks_and_then_over_each(backbone, tmp_path, task_lr):
     """Whole batches, so that the order of rows does not matter, and one evaluation, so that the last state is kept."""
     options = {"batch_size": 96, "epochs": 4, "shared_epochs": 4, "evals_per_epoch": 0.25, "warmup": 0, "clip": 0}
     options |= {"schedule": "constant", "weighting": "none", "entropy_weight": 0, "model": backbone}
-    train_transfer(tasks(), tmp_path, **QUICK | options)
+    train_transfer(tasks(), tmp_path, task_lr=task_lr, **QUICK | options)
     runs = {name: Run.load(tmp_path / name, Machine(precision="fp32")) for name in ("mood", "stars")}
     spans, batches = {"mood": slice(0, 2), "stars": slice(2, 5)}, {}
     for name, table in tables().items():
@@ -142,8 +143,8 @@ def test_with_weights_of_1_and_no_entropy_it_is_a_plain_loop_over_all_tasks_and_
         labels = torch.tensor([runs[name].labels.names.index(str(label)) for label in table["label"]])
         batches[name] = runs[name].tokenizer(*texts, padding=True, return_tensors="pt"), labels
 
-    def trained(model, names):
-        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], QUICK["lr"])
+    def trained(model, names, lr=None):
+        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr or QUICK["lr"])
         for _ in range(4):
             losses = [F.cross_entropy(model(**batches[n][0]).logits[:, spans[n]], batches[n][1]) for n in names]
             optimizer.zero_grad()
@@ -157,7 +158,7 @@ def test_with_weights_of_1_and_no_entropy_it_is_a_plain_loop_over_all_tasks_and_
     for name, run in runs.items():
         before, after = (
             model(**batches[name][0]).logits[:, spans[name]]
-            for model in (shared, trained(copy.deepcopy(shared), [name]))
+            for model in (shared, trained(copy.deepcopy(shared), [name], task_lr))
         )
         assert_same(run.model(**batches[name][0]).logits, after, 1e-3)
         assert (after - before).norm() > 0.1 * after.norm()
@@ -213,6 +214,8 @@ def test_the_entropy_weight_that_is_best_on_dev_is_the_one_kept(backbone, tmp_pa
         ("stars b=stars --label text", "a column of their own"),
         ("stars b=stars --label-names names.csv", "task 'b': '7' is given a name"),
         ("stars b=stars --entropy-weight nan", "expected finite numbers"),
+        ("stars b=stars --task-lr 0", "task_lr is 0.0; expected more than 0"),
+        ("stars b=stars --method multi-task --task-lr 1e-4", "task_lr does not apply"),
         ("stars b=stars --method single --task-attribute", "shares nothing"),
         ("stars b=stars --out stars", "is not empty"),
     ],
@@ -259,8 +262,9 @@ def test_the_experiment_prints_its_table_and_never_trains_twice(backbone, tmp_pa
 
 def test_the_experiments_table_pairs_rows_and_seeds(capsys):
     def seeds(*hits):
-        return [{"tasks": {"a": {"hits": own}, "b": {"hits": "1111"}}} for own in hits]
+        b = {"hits": "1111", "log_loss": 0.5, "before_fine_tuning": {"log_loss": 0.25}}
+        return [{"tasks": {"a": b | {"hits": own, "log_loss": 1.0}, "b": b}} for own in hits]
 
     experiment.print_table({experiment.RIVAL: seeds("1000", "1000"), "New": seeds("1100", "1110")}, ["a", "b"])
     # Task a's rows gain 0, 100, 50 and 0 points, whose mean has a standard error of 23.9. Task b's gain nothing.
-    assert "| New | 62.5 | 100.0 | 81.2 | +18.8 ± 12.0 | +12.5, +25.0 |" in capsys.readouterr().out
+    assert "| New | 62.5 | 100.0 | 81.2 | +18.8 ± 12.0 | +12.5, +25.0 | 0.250 | 0.750 |" in capsys.readouterr().out
