@@ -10,8 +10,10 @@ _LANGUAGE_MODELS = {
     "A LoRA of rank 4": f"{_SHARED},fine_kind=lora,fine_rank=4,table_lr=1e-3,fine_targets=all-linear",
     "M2A, `--task lm`": f"{_SHARED},fine_targets=all-linear,hide_rate=0.1",
 }
-_ADAPTERS = "group_by_length=false,fine_targets=query-value+task-head,hide_rate=0.02"
-_VOTES = f"{_ADAPTERS},batch_size=128,epochs=5,lr=3e-4,table_lr=3e-3,bias_lr=7e-2,shrinkage=25,logit_factors=16"
+_VOTES = (
+    "group_by_length=false,fine_targets=query-value+task-head,hide_rate=0.02,batch_size=128,epochs=5,lr=3e-4,"
+    "table_lr=3e-3,bias_lr=7e-2,shrinkage=25,logit_factors=16"
+)
 
 FINALS: dict[str, dict[str, str]] = {
     "commits": _LANGUAGE_MODELS,
@@ -19,7 +21,6 @@ FINALS: dict[str, dict[str, str]] = {
     "votes": {
         "A bias for each id, no text": "factors=0,bias_penalty=1",
         "Biases and factors, no text": "factors=32,bias_penalty=1.5,factor_penalty=3",
-        "M2A's adapters and biases": f"{_ADAPTERS},batch_size=32,epochs=3,fine_scale=2,bias_lr=0.02,shrinkage=30",
         "M2A, `--preset votes`": _VOTES,
     },
     "new-statements": {

@@ -86,7 +86,7 @@ def print_finals(name: str, found: dict[str, dict[str, Any]]) -> None:
             [title, f"{result['numbers']:,}", *accuracy, _figure(name, test), records.paired(test, ours), *by_text]
         )
     header = ["Accuracy (%)", "Log-loss", "Minus M2A's"] if "hits" in ours else ["Perplexity", "Log-loss, minus M2A's"]
-    header += ["The same, by text"] if "groups" in ours else []
+    header += ["The same, ± over texts"] if "groups" in ours else []
     records.print_table([f"`{name}`, {len(ours['losses']):,} test rows", "Numbers an id", *header], rows)
 
 

@@ -127,6 +127,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             if results.get(trial(method, seed)) is None:
                 results.add(trial(method, seed), run(args, method, seed))
     found = {method: [results.get(trial(method, seed)) for seed in args.seeds] for method in METHODS}
+    if missing := [method for method, own in found.items() if not all(own)]:
+        print(f"Not run for every seed: {'; '.join(missing)}\n")
     if all(found[RIVAL]):
         print_table({method: own for method, own in found.items() if all(own)}, args.tasks)
 

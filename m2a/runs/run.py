@@ -41,7 +41,9 @@ from m2a.wrapper.saving import set_labels
 
 logger = logging.getLogger(__name__)
 
-DIVERGED = "training diverged: the model's outputs are not finite; lower --lr or --table-lr"
+DIVERGED = (
+    "training diverged: the model's outputs are not finite; lower the learning rates, such as --lr and --table-lr"
+)
 _REPORT_VERSION = 1
 _TOKENS_A_BATCH = 4096
 # transformers reads these wherever it finds them, so none of an earlier tokenizer may stay.

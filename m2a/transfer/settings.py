@@ -7,6 +7,7 @@ from typing import Any
 
 from m2a.runs.settings import TRANSFER, Machine, Settings, refuse_idle
 from m2a.training.declaring import check_choices, setting
+from m2a.wrapper.rates import TABLE_LR
 
 REPORT_FILE = "transfer.json"
 PICTURE_FILE = "transfer.png"
@@ -34,7 +35,7 @@ class Method:
     task_attribute: bool = setting(False, "method", "make the task an M2A attribute, so that one model serves them all")
     shared_epochs: float = setting(3, "method", "most passes over all tasks together")
     task_lr: float | None = setting(
-        None, "method", "replaces --lr when each task is fine-tuned; unset is --lr, and a tenth of it overfits less"
+        None, "method", "--lr for fine-tuning each task, with --table-lr in proportion; try a tenth of --lr"
     )
     entropy_weight: tuple[float, ...] = setting(
         (0.1, 0.5), "method", "λ; of several values, the best on dev is kept; 0 is the ablation"
@@ -67,6 +68,14 @@ class Method:
             raise ValueError(f"entropy_weight is {self.entropy_weight}; expected finite numbers, each 0 or more")
         if self.task_attribute and self.method == "single":
             raise ValueError("the method 'single' shares nothing between tasks, so it has no task attribute")
+
+    def fine_tuning(self, training: Settings) -> Settings:
+        """Return the settings of each task's own stage."""
+        if self.task_lr is None:
+            return training
+        unset = training.lr if training.fine_kind == "lora" else TABLE_LR[training.storage]
+        table_lr = unset if training.recipe.table_lr is None else training.recipe.table_lr
+        return training.changed(lr=self.task_lr, table_lr=table_lr * self.task_lr / training.lr)
 
 
 def split_options(options: dict[str, Any]) -> tuple[Method, Settings, Machine]:

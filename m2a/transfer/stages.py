@@ -195,11 +195,11 @@ def _train(
     shared = None
     if method.method != "single":
         shared, shared_logits, choice = _meta_learner(partial(new_run, prepared), prepared, knowledge, method, machine)
-        report |= choice
+        report |= choice | {"shared_lr": training.lr}
 
     top = drafts.enter_context(replacing_files(out))
     for index, task in enumerate(prepared):
-        own = new_run([task], settings=training.changed(lr=method.task_lr or training.lr))
+        own = new_run([task], settings=method.fine_tuning(training))
         if shared:
             models.start_from(shared, own, task, index)
         history: list[dict[str, Any]] = []

@@ -164,6 +164,22 @@ def test_with_weights_of_1_and_no_entropy_it_is_a_loop_over_all_tasks_and_then_o
         assert (after - before).norm() > 0.1 * after.norm()
 
 
+@pytest.mark.parametrize("changes", [{}, {"table_lr": None}, {"fine_kind": "lora"}])
+def test_task_lr_slows_a_tasks_own_adapter_too(backbone, tmp_path, monkeypatch, changes):
+    rates, train = [], M2ATrainer.train
+
+    def noting_rates(self):
+        train(self)
+        rates.append([group["initial_lr"] for group in self.optimizer.param_groups])
+
+    monkeypatch.setattr(M2ATrainer, "train", noting_rates)
+    options = QUICK | changes | {"model": backbone, "shared_epochs": 0.2, "epochs": 0.2, "entropy_weight": 0}
+    report = train_transfer(tasks(), tmp_path, task_attribute=True, task_lr=1e-4, **options)
+    shared, *own = rates
+    assert report["shared_lr"] == max(shared) == QUICK["lr"]
+    assert own == [pytest.approx([rate / 100 for rate in shared])] * 2
+
+
 def test_a_trained_backbone_is_saved_and_overwriting_leaves_no_old_shared_model(backbone, tmp_path):
     common = QUICK | {"model": backbone, "shared_epochs": 1, "entropy_weight": 0.1, "train_backbone": True}
     for attribute in (True, False):
