@@ -94,7 +94,7 @@ def _meta_learner(
         _announce(machine, f"All tasks together, entropy weight {value:g}")
         run = new_run()
         parts = _train_shared(run, tasks, weights, value, method.shared_epochs, machine)
-        # By accuracy, since the entropy term raises the log-loss by design.
+        # By accuracy, since the entropy term changes the model's confidence, and so its log-loss, by design.
         hits = [part.argmax(1) == task.targets(task.dev) for part, task in zip(parts, tasks, strict=True)]
         accuracy = float(np.mean([own.mean() for own in hits]))
         if all(accuracy > trial["dev_accuracy"] for trial in trials):
