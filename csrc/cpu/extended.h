@@ -1,10 +1,11 @@
-// A projection whose terms are all thin, on AMX tiles, where another pass over y or dx would cost more than the terms.
+// A projection in bf16 whose terms are all thin, where another pass over y or dx would cost more than the terms.
 //
 //   y = [x h] · [W B]ᵀ        dx = [dy g] · [W; A]
 //
 // A first pass computes h, or g and the factors' gradients. The projection's own product then takes each term as a
 // little more depth. Tiles multiply zeros for nothing, so a stack of narrow Kronecker terms is written out as a LoRA of
 // rank m·q·K, with A = kron(C, I)ᵀ and Bᵀ = kron(I, D[id]). Its h and g are [tokens, m, q, K], as in narrow.h.
+// Vectors pay for zeros, and take only shared LoRAs this way.
 
 // Each sample's own factor is laid out anew, which shorter samples than this do not pay for.
 constexpr int64_t kLeastSampleTokens = 16;
@@ -171,7 +172,8 @@ inline bool can_extend(const AdapterParams& params) {
     if (params.dy && term.drop_threshold) return false;  // The mask comes after the product.
     by_sample |= term.ids || term.gate;
   }
-  return by_sample ? params.tokens >= kLeastSampleTokens * params.samples : params.tokens > 1 && !params.lora.empty();
+  if (by_sample) return kTiles && params.tokens >= kLeastSampleTokens * params.samples;
+  return params.tokens > 1 && !params.lora.empty();
 }
 
 inline bool extended(const GemmParams& product, const AdapterParams& params) {
@@ -206,6 +208,6 @@ inline bool extended(const GemmParams& product, const AdapterParams& params) {
     }
     forward<Bfloat16>(first);
   }
-  share_out(product, [&](const GemmShare& share) { gemm_share<Bfloat16>(product, share, extensions); });
+  multiply_strips<Bfloat16>(product, extensions);
   return true;
 }

@@ -28,7 +28,7 @@ namespace {
 #include "block.h"
 #include "forward.h"
 #include "backward.h"
-#if M2A_TILES
+#if M2A_PAIRS
 #include "extended.h"
 #else
 constexpr auto extended = nullptr;

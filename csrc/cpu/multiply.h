@@ -7,9 +7,7 @@ template <int kRows, int kVectors>
 M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Word* right, float* out, int64_t cols,
                               Ahead& ahead) {
   Vec sums[kRows][kVectors];
-  M2A_UNROLL for (int i = 0; i < kRows; ++i) {
-    M2A_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{};
-  }
+  M2A_UNROLL for (int i = 0; i < kRows; ++i) { M2A_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{}; }
   const int64_t left_row = product.left.row, left_step = product.left.step, right_step = product.right.step;
   // Loops that run at least once let the compiler keep the sums in registers from start to end.
   int64_t groups = product.groups;
@@ -49,36 +47,44 @@ M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Wo
   }
 }
 
-template <int kVectors, int kRows = tile_rows(kVectors)>
+template <int kVectors, int kRows = tile_rows(kVectors), class Between>
 __attribute__((noinline)) uintptr_t multiply_panel(const Product& product, int64_t row, const Word* right, float* out,
-                                                   int64_t cols, Ahead ahead) {
+                                                   int64_t cols, Ahead ahead, Between between) {
   for (; row + kRows <= product.rows; row += kRows) {
+    between();
     multiply_tile<kRows, kVectors>(product, product.left.data + row * product.left.row, right,
                                    out + row * product.out_stride, cols, ahead);
   }
   if constexpr (kRows > 1) {
     constexpr int kFewer = kRows > 4 ? 4 : kRows / 2;
-    if (row < product.rows) return multiply_panel<kVectors, kFewer>(product, row, right, out, cols, ahead);
+    if (row < product.rows) return multiply_panel<kVectors, kFewer>(product, row, right, out, cols, ahead, between);
   }
   return ahead.address;
 }
 
-inline void multiply(const Product& product, Ahead ahead = {}) {
+// Calls `between` before each tile, and returns how far the fetching came.
+template <class Between>
+uintptr_t multiply(const Product& product, Ahead ahead, Between between) {
   if (!ahead.step) ahead.address = reinterpret_cast<uintptr_t>(&product);
   const Word* right = product.right.data;
   for (int64_t col = 0; col < product.cols; col += kPanel, right += product.right.panel) {
     const int64_t cols = std::min<int64_t>(kPanel, product.cols - col);
     float* out = product.out + col;
     if (cols <= kLanes) {
-      ahead.address = multiply_panel<1>(product, 0, right, out, cols, ahead);
+      ahead.address = multiply_panel<1>(product, 0, right, out, cols, ahead, between);
     } else if (cols <= 2 * kLanes) {
-      ahead.address = multiply_panel<2>(product, 0, right, out, cols, ahead);
+      ahead.address = multiply_panel<2>(product, 0, right, out, cols, ahead, between);
     } else if (cols <= 3 * kLanes) {
-      ahead.address = multiply_panel<std::min(3, kPanelVectors)>(product, 0, right, out, cols, ahead);
+      ahead.address = multiply_panel<std::min(3, kPanelVectors)>(product, 0, right, out, cols, ahead, between);
     } else {
-      ahead.address = multiply_panel<kPanelVectors>(product, 0, right, out, cols, ahead);
+      ahead.address = multiply_panel<kPanelVectors>(product, 0, right, out, cols, ahead, between);
     }
   }
+  return ahead.address;
+}
+
+inline void multiply(const Product& product, Ahead ahead = {}) {
+  multiply(product, ahead, [] {});
 }
 
 // The machine's peak, as benchmarks measure it: one tile's multiply-adds with no memory traffic.

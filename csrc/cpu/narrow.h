@@ -31,13 +31,16 @@ class NarrowKron {
     long_spare_ = scratch.floats(few_ * long_size);
     thin_ = scratch.floats(blocks.size * rank_);
     d_ = scratch.zeros(u_cols_ * n_stride_);
-    c_ = scratch.floats(t_cols_ * p_stride_);
+    float* c_rows = scratch.floats(t_cols_ * p_stride_);
     for (int64_t k = 0; k < s.count; ++k) {
       with_factor<T>(s.factor_dtype, s.terms[k].c,
-                     [&](auto* c) { to_long_rows(c, 1, s.p, s.m, c_ + k * p_stride_, s.count * p_stride_); });
+                     [&](auto* c) { to_long_rows(c, 1, s.p, s.m, c_rows + k * p_stride_, s.count * p_stride_); });
     }
-    factor_spare_ = scratch.floats(sums ? u_cols_ * n_stride_ : t_cols_ * p_stride_);
-    if (!sums) c_along_ = view_along(Matrix<float>{c_, t_cols_, s.p, p_stride_}, factor_spare_);
+    d_spare_ = scratch.floats(u_cols_ * n_stride_);
+    thin_spare_ = scratch.floats(std::max(few_, kMany) * std::max(s.m * padded(u_cols_), s.q * padded(t_cols_)));
+    const Matrix<float> c{c_rows, t_cols_, s.p, p_stride_};
+    Word* c_spare = scratch.floats(t_cols_ * p_stride_);
+    c_words_ = sums ? view_down(c, c_spare) : view_along(c, c_spare);
     block_dc_ = sums && sums->dc ? scratch.zeros(sums->dc_size) : nullptr;
 
     const int64_t before = sums ? s.m : s.q, after = sums ? s.q : s.m, stride = round_up(after * s.count, kDotCols);
@@ -65,12 +68,13 @@ class NarrowKron {
     in_groups(piece, few_, [&](int64_t first, int64_t count) {
       to_long_rows(x + first * d_in_, count, s.p, s.q, long_, p_stride_);
       const Words left = view_along(Matrix<float>{long_, count * s.q, s.p, p_stride_}, long_spare_);
-      multiply_rows(left, count * s.q, c_along_, t_cols_, words(s.p), dots_, ahead_of(out, first * d_out_, out_step_));
+      multiply_rows(left, count * s.q, c_words_, t_cols_, words(s.p), dots_, ahead_of(out, first * d_out_, out_step_));
       regroup(first, count);
     });
     if (hidden) convert(hidden, thin_, piece.count * rank_);
+    const Words d = view_down(Matrix<float>{d_, u_cols_, s.n, n_stride_}, d_spare_);
     in_groups(piece, kMany, [&](int64_t first, int64_t count) {
-      spread<false>(by_h(first, count), d_, y + first * d_out_, accumulate);
+      spread<false>(along(h_of(first, count), s.n, s.n), d.data, y + first * d_out_, accumulate);
     });
   }
 
@@ -84,12 +88,13 @@ class NarrowKron {
     if (sums_->dd) {
       convert(thin_, s.hidden + piece.start * rank_, piece.count * rank_);
       in_groups(piece, kMany, [&](int64_t first, int64_t count) {
-        collect<false>(by_h(first, count), dy + first * d_out_, sums_->dd + index * sums_->dd_size, first > 0);
+        float* dd = sums_->dd + index * sums_->dd_size;
+        collect<false>(down(h_of(first, count), s.n, s.n), dy + first * d_out_, dd, first > 0);
       });
     }
     if (!dx && !block_dc_) return;
     gather(piece.sample);
-    const Words d = view_along(Matrix<float>{d_, u_cols_, s.n, n_stride_}, factor_spare_);
+    const Words d = view_along(Matrix<float>{d_, u_cols_, s.n, n_stride_}, d_spare_);
     in_groups(piece, few_, [&](int64_t first, int64_t count) {
       const Words left = view_along(dense(dy + first * d_out_, count * s.m, s.n), long_);
       multiply_rows(left, count * s.m, d, u_cols_, words(s.n), dots_, ahead_of(dx ? out : x, first * d_in_, out_step_));
@@ -97,18 +102,18 @@ class NarrowKron {
     });
     const bool zipped = s.q == kQuad && s.p == p_stride_;
     in_groups(piece, zipped ? kMany : few_, [&](int64_t first, int64_t count) {
-      const Thin by_g{thin_ + first * rank_, count * s.q, t_cols_, s.p, p_stride_, p_stride_};
+      const Matrix<float> g = dense<float>(thin_ + first * rank_, count * s.q, t_cols_);
       if (zipped) {
-        if (block_dc_) collect<true>(by_g, x + first * d_in_, block_dc_, true);
-        if (dx) spread<true>(by_g, c_, dx + first * d_in_, accumulate);
+        if (block_dc_) collect<true>(down(g, s.p, p_stride_), x + first * d_in_, block_dc_, true);
+        if (dx) spread<true>(along(g, s.p, p_stride_), c_words_.data, dx + first * d_in_, accumulate);
         return;
       }
       if (block_dc_) {
         to_long_rows(x + first * d_in_, count, s.p, s.q, long_, p_stride_);
-        collect<false>(by_g, long_, block_dc_, true);
+        collect<false>(down(g, s.p, p_stride_), long_, block_dc_, true);
       }
       if (dx) {
-        spread<false>(by_g, c_, long_, false);
+        spread<false>(along(g, s.p, p_stride_), c_words_.data, long_, false);
         from_long_rows(long_, p_stride_, count, s.p, s.q, dx + first * d_in_, accumulate);
       }
     });
@@ -125,8 +130,16 @@ class NarrowKron {
     for (int64_t first = 0; first < piece.count; first += size) body(first, std::min(size, piece.count - first));
   }
 
-  Thin by_h(int64_t first, int64_t count) const {
-    return {thin_ + first * rank_, count * stack_.m, u_cols_, stack_.n, stack_.n, n_stride_};
+  Matrix<float> h_of(int64_t first, int64_t count) const {
+    return dense<float>(thin_ + first * rank_, count * stack_.m, u_cols_);
+  }
+
+  // H or G for `spread`, and for `collect`. Each lasts until the next.
+  Thin along(Matrix<float> small, int64_t cols, int64_t stride) const {
+    return {view_along(small, thin_spare_), small.rows, words(small.cols), cols, stride, padded(cols)};
+  }
+  Thin down(Matrix<float> small, int64_t cols, int64_t stride) const {
+    return {view_down(small, thin_spare_), small.rows, small.cols, cols, stride, padded(cols)};
   }
 
   // Puts the sample's rows of the tables, scaled, in d_. An unknown id's are zeros.
@@ -156,7 +169,7 @@ class NarrowKron {
   int64_t d_in_, d_out_, t_cols_, u_cols_, rank_, p_stride_, n_stride_, few_, out_step_;
   int64_t dots_size_;             // of one token's T or U
   std::vector<int64_t> sources_;  // where in that each element of its H or G is
-  Words c_along_{};
-  float *c_, *d_;  // [m·K, p] and [q·K, n]
-  float *long_, *long_spare_, *dots_, *thin_, *factor_spare_, *block_dc_;
+  Words c_words_;                 // [m·K, p], in words along the side that this pass sums
+  float* d_;                      // [q·K, n]
+  float *long_, *long_spare_, *dots_, *thin_, *thin_spare_, *d_spare_, *block_dc_;
 };

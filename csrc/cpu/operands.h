@@ -114,7 +114,7 @@ M2A_INLINE void copy_transposed(Matrix<T> from, Word* to, int64_t stride, float 
   for (int64_t row = 0; row < from.rows; row += kLanes) {
     for (int64_t col = 0; col < from.cols; col += kLanes * kStep) {
       Vec square[kLanes];
-      if (kTiles && kWords && std::is_same_v<T, Native> && scale == 1 && row + kLanes <= from.rows &&
+      if (kWords && std::is_same_v<T, Native> && scale == 1 && row + kLanes <= from.rows &&
           col + kLanes * kStep <= from.cols) {
         transpose_square(from.row(row) + col, from.stride, to + col / kStep * stride + row, stride);
         continue;
@@ -200,10 +200,34 @@ struct Panels {
   int64_t step = 0, size = 0;
 };
 
-// The part of a GEMM's output that one worker computes.
-struct GemmShare {
-  int64_t first_row, end_row, first_panel, panels;
+// Part of a GEMM's `b`: rows `done` to `done + depth`, and columns `col` to `col + cols`.
+struct Strip {
+  int64_t done, depth, col, cols;
+
+  template <class T = Bfloat16>
+  Matrix<T> of(const GemmParams& params) const {
+    const Matrix<T> b{static_cast<const T*>(params.b), 0, 0, params.b_stride};
+    return params.b_transposed ? b.part(col, cols, done, depth) : b.part(done, depth, col, cols);
+  }
 };
+
+template <class T>
+M2A_INLINE Fetch fetch_of(Matrix<T> part, int64_t steps) {
+  return Fetch(reinterpret_cast<uintptr_t>(part.data), part.rows, part.cols * sizeof(T), part.stride * sizeof(T),
+               steps);
+}
+
+// A thin product that continues the sum. Rows of `a` with the same key have the same right operand; −1 has none.
+struct Extension {
+  Matrix<Bfloat16> a;
+  std::vector<int64_t> keys;
+  std::function<void(const Panels&, int64_t key, int64_t col, int64_t cols)> fill;
+};
+
+inline int gemm_workers(const GemmParams& params) {
+  // Copying the weight costs about as much as multiplying it by eight more rows.
+  return workers_for((params.rows + 8) * params.cols * params.depth);
+}
 
 // Adds a GEMM's bias and what was there, and stores `count` elements at out[row, col].
 template <class T>

@@ -80,6 +80,28 @@ struct Span {
   int64_t bytes = 0;
 };
 
+// Rows of memory to fetch into the L2 cache, some cache lines at each step of a product.
+class Fetch {
+ public:
+  Fetch() = default;
+  Fetch(uintptr_t address, int64_t rows, int64_t row_bytes, int64_t stride, int64_t steps)
+      : at_(address), end_(address + row_bytes), row_bytes_(row_bytes), stride_(stride) {
+    lines_ = rows * ceil_div(row_bytes, 64);
+    each_ = ceil_div(lines_, steps);
+  }
+
+  M2A_INLINE void step() {
+    for (int64_t count = std::min(each_, lines_); count > 0; --count, --lines_) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at_), 0, 2);
+      if ((at_ += 64) >= end_) at_ = (end_ += stride_) - row_bytes_;
+    }
+  }
+
+ private:
+  uintptr_t at_ = 0, end_ = 0;
+  int64_t row_bytes_ = 0, stride_ = 0, lines_ = 0, each_ = 0;
+};
+
 // Stops the compiler from working out all of a tile's addresses ahead of the loop, and spilling them.
 template <class T>
 M2A_INLINE T* opaque(T* pointer) {

@@ -17,7 +17,8 @@ constexpr int64_t kWorkPerThread = 1 << 17;
 constexpr int64_t kBlockTokens = 96;
 // Narrow terms beside a small LoRA wait for memory, so the next block must fit too: at width 768 that took a fifth off
 // their time. More arithmetic than a LoRA of this rank has needs the large blocks, to pay for reading its factors.
-constexpr int64_t kNarrowBlockTokens = 32, kSmallRank = 48;
+constexpr int64_t kNarrowBlockTokens = 32;  // in fp32; twice as many in half precision
+constexpr int64_t kSmallRank = 48;
 // CPUs with tiles have twice the cache, and a power of two cuts the fewest samples.
 constexpr int64_t kTileBlockTokens = 128;
 // Larger buffers go back to the system after each call.
@@ -90,7 +91,8 @@ Blocks::Blocks(const AdapterParams& params, int64_t tile) : tokens(params.tokens
   for (const KronTerm& term : params.kron) work += term.m * term.q * (term.p + term.n), narrow &= term.narrow;
   workers = workers_for(work * tokens);
   const bool small = !params.kron.empty() && narrow && work <= kSmallRank * (params.d_in + params.d_out);
-  const int64_t most = tile > 1 ? kTileBlockTokens : small ? kNarrowBlockTokens : kBlockTokens;
+  const int64_t few = params.dtype == Dtype::kFloat ? kNarrowBlockTokens : 2 * kNarrowBlockTokens;
+  const int64_t most = tile > 1 ? kTileBlockTokens : small ? few : kBlockTokens;
   size = ceil_div(tokens, round_up(ceil_div(tokens, most), workers));
   size = round_up(size, tile);
   count = ceil_div(tokens, size);

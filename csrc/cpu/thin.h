@@ -1,4 +1,4 @@
-// Products with one long side and one of a few elements, in fp32, and the transposition that they need.
+// Products with one long side and one of a few elements, and the transposition that they need.
 //
 // A tile of `multiply` would spend more on its start and end than on so short a sum. Here one vector of each row of
 // the factor, or of its gradient, stays in registers while the tokens go by.
@@ -64,15 +64,15 @@ __attribute__((noinline)) inline void from_long_rows(const float* from, int64_t 
 constexpr int kQuad = 4;
 
 struct Thin {
-  const float* small;  // [rows, rank]
+  Words small;  // [rows, rank], in words along the side that is summed
   int64_t rows, rank, cols;
   int64_t stride;         // between the rows of `in` or `out`; `cols` if they are zipped
   int64_t factor_stride;  // between the factor's rows, which have whole vectors
 };
 
-// out [rows, cols] (+)= small · factor [rank, cols], from the factor's row `done` on
+// out [rows, cols] (+)= small · factor [rank, cols], from the factor's row `done` on. `rank` counts words.
 template <bool kZipped, int kRank = 8>
-__attribute__((noinline)) void spread(const Thin thin, const float* factor, float* out, bool accumulate,
+__attribute__((noinline)) void spread(const Thin thin, const Word* factor, float* out, bool accumulate,
                                       int64_t done = 0) {
   for (; done + kRank <= thin.rank; done += kRank, accumulate = true) {
     for (int64_t col = 0; col < thin.cols; col += kLanes) {
@@ -81,15 +81,15 @@ __attribute__((noinline)) void spread(const Thin thin, const float* factor, floa
       M2A_UNROLL for (int u = 0; u < kRank; ++u) {
         held[u] = read_whole<Vec>(factor + (done + u) * thin.factor_stride + col);
       }
-      const float* small = thin.small + done;
+      const Word* small = thin.small.data + done;
       float* to = out + col * (kZipped ? kQuad : 1);
       const auto step = [&](auto constant) __attribute__((always_inline)) {
         constexpr int kRows = constant;
         Vec sums[kRows];
-        M2A_UNROLL for (int i = 0; i < kRows; ++i, small += thin.rank) {
+        M2A_UNROLL for (int i = 0; i < kRows; ++i, small += thin.small.stride) {
           small = opaque(small);
-          sums[i] = held[0] * small[0];
-          M2A_UNROLL for (int u = 1; u < kRank; ++u) sums[i] += held[u] * small[u];
+          sums[i] = Vec{};
+          M2A_UNROLL for (int u = 0; u < kRank; ++u) sums[i] = multiply_add(held[u], broadcast(small + u), sums[i]);
         }
         if constexpr (kZipped) zip(sums, kEachLane);
         if (accumulate) {
@@ -104,7 +104,7 @@ __attribute__((noinline)) void spread(const Thin thin, const float* factor, floa
     }
   }
   if constexpr (kRank > 1) {
-    if (done < thin.rank) spread<kZipped, kRank == 8 ? 4 : 1>(thin, factor, out, accumulate, done);
+    if (done < thin.rank) spread<kZipped, kRank / 2>(thin, factor, out, accumulate, done);
   }
 }
 
@@ -116,22 +116,26 @@ __attribute__((noinline)) void collect(const Thin thin, const T* in, float* grad
       const int64_t count = kZipped ? kLanes : thin.cols - col;
       Vec sums[kRank];
       M2A_UNROLL for (int u = 0; u < kRank; ++u) sums[u] = Vec{};
-      const float* small = thin.small + done;
+      const Word* small = thin.small.data + done;
       const T* from = in + col * (kZipped ? kQuad : 1);
       const auto step = [&](auto constant) __attribute__((always_inline)) {
-        constexpr int kRows = constant;
-        Vec values[kRows];
-        M2A_UNROLL for (int i = 0; i < kRows; ++i) values[i] = load(from + i * (kZipped ? kLanes : thin.stride), count);
+        constexpr int kRows = constant, kWords = words(kRows);
+        Vec values[kWords];
+        M2A_UNROLL for (int i = 0; i < kWords; ++i) {
+          values[i] = kZipped ? words_along(from + i * kPerWord * kLanes, kPerWord * kLanes, 1)
+                              : words_down(from + i * kPerWord * thin.stride, thin.stride, kRows > 1, count, 1);
+        }
         if constexpr (kZipped) unzip(values, kEachLane);
-        M2A_UNROLL for (int i = 0; i < kRows; ++i, small += thin.rank) {
+        M2A_UNROLL for (int i = 0; i < kWords; ++i, small += thin.small.stride) {
           small = opaque(small);
-          M2A_UNROLL for (int u = 0; u < kRank; ++u) sums[u] += values[i] * small[u];
+          M2A_UNROLL for (int u = 0; u < kRank; ++u) sums[u] = multiply_add(values[i], broadcast(small + u), sums[u]);
         }
         from += kRows * thin.stride;
       };
       int64_t rows = thin.rows;
       for (; rows >= kQuad; rows -= kQuad) step(std::integral_constant<int, kQuad>());
-      for (; !kZipped && rows > 0; --rows) step(std::integral_constant<int, 1>());
+      for (; !kZipped && rows >= kPerWord; rows -= kPerWord) step(std::integral_constant<int, kPerWord>());
+      if (!kZipped && rows > 0) step(std::integral_constant<int, 1>());
       M2A_UNROLL for (int u = 0; u < kRank; ++u) {
         float* to = grad + (done + u) * thin.factor_stride + col;
         store_whole(to, accumulate ? sums[u] + read_whole<Vec>(to) : sums[u]);

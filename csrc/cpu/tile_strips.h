@@ -1,4 +1,4 @@
-// One worker's share of the projection's own product, on AMX tiles.
+// The projection's own product, on AMX tiles.
 //
 // Tiles multiply faster than memory delivers, so while one strip of the weight is in use the next is fetched, and so
 // are the next rows of both `a` and `out`.
@@ -9,22 +9,6 @@ constexpr int64_t kGemmRows = kPanel;
 constexpr int64_t kWholeDepth = 768, kPartDepth = 512;
 // The most rows whose sums wait.
 constexpr int64_t kPartialRows = 2048;
-
-// Part of `b`: rows `done` to `done + depth`, and columns `col` to `col + cols`.
-struct Strip {
-  int64_t done, depth, col, cols;
-
-  Matrix<Bfloat16> of(const GemmParams& params) const {
-    const Matrix<Bfloat16> b{static_cast<const Bfloat16*>(params.b), 0, 0, params.b_stride};
-    return params.b_transposed ? b.part(col, cols, done, depth) : b.part(done, depth, col, cols);
-  }
-};
-
-template <class T>
-M2A_INLINE Fetch fetch_of(Matrix<T> part, int64_t steps) {
-  return Fetch(reinterpret_cast<uintptr_t>(part.data), part.rows, part.cols * sizeof(T), part.stride * sizeof(T),
-               steps);
-}
 
 // As `Panels::fill` of a matrix that is not transposed, but a band of rows at a time: going down a whole panel, a cache
 // line from each row, takes twice as long.
@@ -66,13 +50,6 @@ M2A_INLINE void finish_panel(const GemmParams& params, const float* sums, TileSu
     _mm512_storeu_si512(out, (__m512i)_mm512_cvtne2ps_pbh(high, low));
   }
 }
-
-// A thin product that continues the sum. Rows of `a` with the same key have the same right operand; −1 has none.
-struct Extension {
-  Matrix<Bfloat16> a;
-  std::vector<int64_t> keys;
-  std::function<void(const Panels&, int64_t key, int64_t col, int64_t cols)> fill;
-};
 
 // One of the products whose sum is a chunk of kGemmRows rows of a strip. It adds to rows `first` to `end` of those.
 struct Summand {
@@ -208,8 +185,13 @@ __attribute__((noinline)) inline void gemm_strip(const GemmParams& params, const
   }
 }
 
+// The part of a GEMM's output that one worker computes.
+struct GemmShare {
+  int64_t first_row, end_row, first_panel, panels;
+};
+
 template <class T>
-void gemm_share(const GemmParams& params, const GemmShare& share, const std::vector<Extension>& extensions = {}) {
+void gemm_share(const GemmParams& params, const GemmShare& share, const std::vector<Extension>& extensions) {
   const int64_t first_row = share.first_row, end_row = share.end_row, first_panel = share.first_panel,
                 panels = share.panels;
   const int64_t depth = params.depth;
@@ -238,4 +220,28 @@ void gemm_share(const GemmParams& params, const GemmShare& share, const std::vec
       }
     }
   }
+}
+
+template <class T>
+void multiply_strips(const GemmParams& params, const std::vector<Extension>& extensions = {}) {
+  const int64_t panels = ceil_div(params.cols, kPanel), chunks = ceil_div(params.rows, kGemmRows);
+  const int workers = gemm_workers(params);
+  // Workers that share columns each copy that part of the weight, and those that share rows each wait for them. The two
+  // costs are counted as so many more rows and panels.
+  constexpr int64_t kCopyRows = 96, kReadPanels = 2;
+  int64_t row_parts = 1, best = INT64_MAX;
+  for (int64_t parts = 1; parts <= workers; ++parts) {
+    const int64_t cost =
+        (ceil_div(panels, workers / parts) + kReadPanels) * (ceil_div(chunks, parts) * kGemmRows + kCopyRows);
+    if (cost < best) best = cost, row_parts = parts;
+  }
+  const int64_t col_parts = workers / row_parts;
+
+  run_workers(row_parts * col_parts, [&](int worker) {
+    const int64_t row_part = worker / col_parts, col_part = worker % col_parts;
+    const int64_t first_row = chunks * row_part / row_parts * kGemmRows;
+    const int64_t end_row = std::min(params.rows, chunks * (row_part + 1) / row_parts * kGemmRows);
+    const int64_t first = panels * col_part / col_parts, mine = panels * (col_part + 1) / col_parts - first;
+    if (mine > 0 && first_row < end_row) gemm_share<T>(params, {first_row, end_row, first, mine}, extensions);
+  });
 }

@@ -6,7 +6,8 @@ takes a shared LoRA's B A as part of the weight.
 
 AMX multiplies bf16 about thirty times as fast as the vector units do, so there the passes change places: see
 csrc/cpu/extended.h. That takes *inside*, and terms that `can_extend` accepts; other calls keep the usual two passes,
-with their products on tiles. The tests of the AMX code run only on a CPU that has it.
+with their products on tiles. With `avx512_bf16` they change places if all terms are shared LoRAs without a gate. The
+tests of either run only on a CPU that has it.
 
 Weights are not prepared in advance, so there is no second copy to hold or to go stale.
 """
