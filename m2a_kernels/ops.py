@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from m2a_kernels.bare import operator
 from m2a_kernels.cache import Cache
 from m2a_kernels.call import batch_of, unflatten
 from m2a_kernels.form import Form
@@ -53,7 +54,7 @@ def _fit(
     return found
 
 
-@torch.library.custom_op("m2a::forward", mutates_args=(), tags=[torch.Tag.needs_exact_strides])
+@operator("forward", torch.Tag.needs_exact_strides)
 def forward_op(
     tensors: list[Tensor], layout: list[int], scalars: list[float], backends: str, schedule: str, training: bool
 ) -> list[Tensor]:
@@ -77,7 +78,7 @@ def _(
     return [*ys, hidden, *(torch.empty_like(tensors[slot]) for slot in Guards(tensors, layout).slots)]
 
 
-@torch.library.custom_op("m2a::backward", mutates_args=(), tags=[torch.Tag.needs_exact_strides])
+@operator("backward", torch.Tag.needs_exact_strides)
 def backward_op(
     dys: list[Tensor],
     hidden: Tensor,

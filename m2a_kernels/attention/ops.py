@@ -13,6 +13,7 @@ from torch import Tensor
 
 from m2a_kernels.attention import reference
 from m2a_kernels.attention.settings import Settings
+from m2a_kernels.bare import operator
 from m2a_kernels.compat import has_no_storage, is_traced
 from m2a_kernels.ops import are_plain
 
@@ -56,7 +57,7 @@ class _Attention(torch.autograd.Function):
         return *_passes(dy).backward(dy, *ctx.saved_tensors, ctx.settings), None, None, None
 
 
-@torch.library.custom_op("m2a::attention_forward", mutates_args=())
+@operator("attention_forward")
 def forward_op(
     q: Tensor,
     k: Tensor,
@@ -81,7 +82,7 @@ def _(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, *rest: Any) -> tuple[
     return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=wide), torch.empty_like(cu_seqlens)
 
 
-@torch.library.custom_op("m2a::attention_backward", mutates_args=())
+@operator("attention_backward")
 def backward_op(
     dy: Tensor,
     y: Tensor,

@@ -40,6 +40,11 @@ def test_opcheck(case):
     *dys, hidden = ops.forward_op(tensors, *settings, True)[: len(problem.projections) + 1]
     report = torch.library.opcheck(ops.backward_op, (dys, hidden, wanted, tensors, *settings))
     assert set(report.values()) == {"SUCCESS"}
+    for twin, arguments in [
+        (torch.ops.m2a.bare_forward.default, (tensors, *settings, True)),
+        (torch.ops.m2a.bare_backward.default, (dys, hidden, wanted, tensors, *settings)),
+    ]:
+        assert set(torch.library.opcheck(twin, arguments, test_utils="test_faketensor").values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_the_range_checks():

@@ -297,7 +297,7 @@ def test_inductor_draws_the_same_masks_saves_less_and_changes_no_setting(monkeyp
     from torch._inductor import config as inductor
 
     use_compiler(monkeypatch, "inductor")
-    before = [config.get_config_copy() for config in (dynamo, autograd, inductor)]
+    before = [config.get_config_copy() for config in (dynamo, autograd, inductor, torch.compiler.config)]
     fast, plain = (with_dropout(family, task, coarse_targets="all-linear") for _ in range(2))
     only(fast, "blocks")
     given = batch(fast, 4, 9)
@@ -310,7 +310,11 @@ def test_inductor_draws_the_same_masks_saves_less_and_changes_no_setting(monkeyp
         assert sizes[0] < 0.8 * sizes[1]
         loss, weight = fast(**given).loss, next(p for name, p in fast.named_parameters() if "coarse_a" in name)
         assert torch.equal(*(torch.autograd.grad(loss, weight, retain_graph=True)[0] for _ in range(2)))
-    assert [config.get_config_copy() for config in (dynamo, autograd, inductor)] == before
+        with torch.autograd.profiler.profile() as profile:
+            step(fast, given)
+        called = {event.name for event in profile.function_events if event.name.startswith("m2a::")}
+        assert called == {"m2a::bare_forward", "m2a::bare_backward"}
+    assert [config.get_config_copy() for config in (dynamo, autograd, inductor, torch.compiler.config)] == before
 
 
 @exhaustive

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from m2a_kernels.bare import use_twins
+
 _AUTOGRAD = {
     # By default a tensor is saved if a matrix product of the backward pass reads it, as an adapter's reads its input.
     # These let a norm's or an activation's output be recomputed from its input, which is saved in any case.
@@ -27,6 +29,8 @@ _INDUCTOR = {
     "pattern_matcher": False,
     "size_asserts": False,
 }
+# PyTorch's cache on disk sees neither `_compile_pass` nor an operator's fake or gradient. Raise this when one changes.
+_CACHE_TAG = "m2a-1"
 
 
 def backend(name: str) -> Callable[..., Any]:
@@ -35,23 +39,26 @@ def backend(name: str) -> Callable[..., Any]:
     from torch._functorch import config
 
     compile_graph = lookup_backend(name)
-    options = {"config_patches": _INDUCTOR, "inner_compile": _donating_nothing} if name == "inductor" else {}
+    options = {"config_patches": _INDUCTOR, "inner_compile": _compile_pass} if name == "inductor" else {}
 
     def compile_block(graph: Any, inputs: Any) -> Any:
-        with config.patch(_AUTOGRAD):
+        tag = torch.compiler.config.cache_key_tag + _CACHE_TAG
+        with config.patch(_AUTOGRAD), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
             return compile_graph(graph, inputs, **options)
 
     return compile_block
 
 
-def _donating_nothing(*args: Any, **kwargs: Any) -> Any:
-    """The backward pass reads the global setting, and then takes anything but an empty list for a donation."""
+def _compile_pass(graph: Any, *args: Any, **kwargs: Any) -> Any:
+    """Compile the forward or the backward graph."""
     from torch._inductor.compile_fx import compile_fx_inner
 
+    use_twins(graph)
+    # The backward pass reads the global setting, and then takes anything but an empty list for a donation.
     context = torch._guards.TracingContext.try_get()
     if context is not None and context.fw_metadata is not None:
         context.fw_metadata.bw_donated_idxs = []
-    return compile_fx_inner(*args, **kwargs)
+    return compile_fx_inner(graph, *args, **kwargs)
 
 
 def has_cpp_compiler() -> bool:
