@@ -42,7 +42,7 @@ from m2a.runs.settings import LM_TABLE_LR, Columns, Machine, Settings, check_lis
 from m2a.training.lm_head import load_lm_head
 from m2a.training.text_losses import TextLossTrainer
 from m2a.training.trainer import M2ATrainer
-from m2a.wrapper.rates import TABLE_LR
+from m2a.wrapper.rates import TABLE_LR, default_table_lr
 from m2a_kernels.dispatch import record_backends
 
 logger = logging.getLogger(__name__)
@@ -199,8 +199,7 @@ def _prepare(
     settings = settings.changed(model=locate(settings.model), max_length=max_length)
     if settings.recipe.table_lr is None and settings.recipe.row_wise:
         rates = LM_TABLE_LR if writes else TABLE_LR
-        rate = settings.lr if settings.fine_kind == "lora" else rates[settings.storage]
-        settings = settings.changed(table_lr=rate)
+        settings = settings.changed(table_lr=default_table_lr(settings.lr, settings.fine_kind, settings.storage, rates))
 
     labelled = is_labelled(targets_of(train, columns, labels))
     unused, recipe = 0, settings.recipe

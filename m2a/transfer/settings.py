@@ -7,7 +7,7 @@ from typing import Any
 
 from m2a.runs.settings import TRANSFER, Machine, Settings, refuse_idle
 from m2a.training.declaring import check_choices, setting
-from m2a.wrapper.rates import TABLE_LR
+from m2a.wrapper.rates import default_table_lr
 
 REPORT_FILE = "transfer.json"
 PICTURE_FILE = "transfer.png"
@@ -73,7 +73,7 @@ class Method:
         """Return the settings of each task's own stage."""
         if self.task_lr is None:
             return training
-        unset = training.lr if training.fine_kind == "lora" else TABLE_LR[training.storage]
+        unset = default_table_lr(training.lr, training.fine_kind, training.storage)
         table_lr = unset if training.recipe.table_lr is None else training.recipe.table_lr
         return training.changed(lr=self.task_lr, table_lr=table_lr * self.task_lr / training.lr)
 

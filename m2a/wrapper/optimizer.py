@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from m2a.rows.optimizer import M2AOptimizer
 from m2a.wrapper.config import check_choice
 from m2a.wrapper.model import M2AModel
-from m2a.wrapper.rates import BIAS_LR, TABLE_LR
+from m2a.wrapper.rates import BIAS_LR, default_table_lr
 
 
 def create_optimizer(
@@ -60,7 +60,7 @@ def create_optimizer(
     config, tables = wrapped[0].m2a_config, wrapped[0].tables
     check_choice("second_moment", second_moment, ("row", "number"))
     if table_lr is None:
-        table_lr = lr if config.fine_kind == "lora" else TABLE_LR[config.storage]
+        table_lr = default_table_lr(lr, config.fine_kind, config.storage)
     bias_lr = BIAS_LR if bias_lr is None else bias_lr
     rates = {"lr": lr, "table_lr": table_lr, "bias_lr": bias_lr, "eps": eps}
     for name, value in {
