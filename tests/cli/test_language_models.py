@@ -60,6 +60,9 @@ def in_peft(backbone, folder, prompt, **options):
     """Generate as the manual says."""
     notes, tokenizer = json.loads((folder / "m2a_export.json").read_text()), AutoTokenizer.from_pretrained(backbone)
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(backbone, **options), folder)
+    for module in model.modules():  # With bf16 instructions, bitsandbytes would repack, which needs wider layers.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     if notes["chat"]:
         turns = [{"role": "user", "content": prompt}]
         batch = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
