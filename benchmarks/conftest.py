@@ -26,11 +26,11 @@ def device():
 
 
 @pytest.fixture(params=["bf16", "fp32"])
-def precision(request, device):
-    if request.param == "bf16" and choose_precision("auto") != "bf16" and not request.config.getoption("emulated"):
-        pytest.skip("PyTorch emulates bf16 here, which makes every rival several times slower")
-    if request.param == "fp32" and device.type == "cuda":
-        pytest.skip("nobody trains in fp32 on a GPU")
+def precision(request):
+    """People train in bf16 where they can. Where PyTorch emulates it, every rival would be several times slower."""
+    chosen = "bf16" if choose_precision("auto") == "bf16" or request.config.getoption("emulated") else "fp32"
+    if request.param != chosen:
+        pytest.skip(f"whole steps are timed in {chosen} here")
     return request.param
 
 

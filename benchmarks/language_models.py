@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 
 import m2a
+from m2a.runs.backbone import choose_attention
 
 SMOLLM = {
     "vocab_size": 49152,
@@ -51,6 +52,12 @@ def with_peft(backbone, **options):
     return peft.get_peft_model(backbone, config, autocast_adapter_dtype=False)
 
 
+def best_attention(backbone):
+    """In bf16 on a CPU, plain attention is faster than PyTorch's fused one, whose backward pass is slow."""
+    choose_attention(backbone, "bf16" if backbone.dtype == torch.bfloat16 else "fp32", 512)
+    return backbone
+
+
 def compile_blocks(model, *, dynamic):
     for module in model.modules():
         if isinstance(module, hf.modeling_layers.GradientCheckpointingLayer):
@@ -65,11 +72,14 @@ def _loss_and_gradient(logits, labels):
     return -logs.gather(1, labels[:, None]).sum(), (logs.exp() - hits.float()).to(logits.dtype)
 
 
-def chunked_loss(model, tokens):
+def chunked_loss(model, tokens, mask=None):
     """The rival's loss. It holds a chunk of logits at a time, and takes their gradient at once."""
     backbone = model.get_base_model()
-    states = backbone.model(tokens, use_cache=False).last_hidden_state[:, :-1].flatten(0, 1)
+    states = backbone.model(tokens, attention_mask=mask, use_cache=False).last_hidden_state[:, :-1].flatten(0, 1)
     weight, labels, rows = backbone.lm_head.weight, tokens[:, 1:].flatten(), 2048 if tokens.is_cuda else 256
+    if mask is not None:  # The padding is on the right.
+        real = mask[:, 1:].flatten().bool()
+        states, labels = states[real], labels[real]
     total, gradients = 0, []
     with torch.no_grad():
         for own, targets in zip(states.split(rows), labels.split(rows), strict=True):

@@ -63,7 +63,7 @@ def layers(results: Results) -> dict[str, Results]:
 def layer_rows(results: Results) -> Iterator[list[str]]:
     for name, case in layers(results).items():
         times, peaks = case["times"] | {"best": best_pytorch(case["times"])}, case.get("peak_bytes", {})
-        rivals = [against(times, rival) for rival in ("best", "lora", "m2a, no ids")]
+        rivals = [against(times, rival) for rival in ("best", "lora", "peft", "m2a, no ids")]
         yield [name, ms(times["m2a"]), *rivals, megabytes(peaks, "m2a"), megabytes(peaks, "lora")]
 
 
@@ -87,7 +87,7 @@ def split_rows(results: Results, part: str) -> Iterator[list[str]]:
 def step_rows(results: Results) -> Iterator[list[str]]:
     for name, case in results.get("step", {}).items():
         times, peaks = case["times"], case.get("peak_bytes", {})
-        rivals = [against(times, rival) for rival in ("peft", "peft, an adapter each")]
+        rivals = [against(times, rival) for rival in ("peft", "peft, an adapter each", "dense")]
         yield [name, ms(times["m2a"]), *rivals, megabytes(peaks, "m2a"), megabytes(peaks, "peft")]
 
 
@@ -170,7 +170,13 @@ def tables(results: Results) -> str:
         table("Each part of `speed_up`", ["Case", "ms", "Peak MB"], part_rows(results)),
         table(
             "One projection",
-            ["Case", "ms", "Against PyTorch", "Against plain LoRA", "Against our LoRA", "Peak MB", "Plain LoRA's"],
+            [
+                "Case",
+                "ms",
+                *(f"Against {rival}" for rival in ("PyTorch", "plain LoRA", "PEFT", "our LoRA")),
+                "Peak MB",
+                "Plain LoRA's",
+            ],
             layer_rows(results),
         ),
         *(
@@ -179,7 +185,7 @@ def tables(results: Results) -> str:
         ),
         table(
             "Other steps",
-            ["Case", "ms", "Against PEFT", "Against PEFT, an adapter each", "Peak MB", "PEFT's"],
+            ["Case", "ms", "Against PEFT", "Against PEFT, an adapter each", "Against dense", "Peak MB", "PEFT's"],
             step_rows(results),
         ),
         table(
@@ -216,7 +222,7 @@ def plot(name: str, results: Results) -> None:
     times, peaks = time_and_peak(results["speed_up"][name])
     bars = {
         "peft": ("PEFT, one LoRA", "#e69f00"),
-        "best": ("PEFT at its best: compiled, chunked loss", "#f3cf80"),
+        "best": ("PEFT's fastest or smallest setting:\ncompiled, chunked loss", "#f3cf80"),
         "m2a": ("M2A, one LoRA and 100,000 users", "#0072b2"),
     }
     panels = {

@@ -24,7 +24,7 @@ def test_share_of_peak(dtype, device, in_turns, record, request):
     x, weight, dy = tensors.x, tensors.weight, tensors.dy
     ((a, b),) = [(term.a, term.b) for term in tensors.lora]
     lora = m2a_adapters(x, lora=[LoRA(a, b)])
-    kron = m2a_adapters(x, kron=tensors.kron)
+    kron = m2a_adapters(x, kron=tensors.whole.kron)
     kron_product = 2 * 2 * TOKENS * 24 * WIDTH  # one of the small products, for both attributes
     lora_product = 2 * TOKENS * RANK * WIDTH
 
@@ -32,7 +32,7 @@ def test_share_of_peak(dtype, device, in_turns, record, request):
         return lambda: torch.autograd.grad(y, tensors.leaves, dy, retain_graph=True, allow_unused=True)
 
     work = {
-        "Kronecker, forward": (lambda: m2a_adapters(x, kron=tensors.kron), 2 * kron_product),
+        "Kronecker, forward": (lambda: m2a_adapters(x, kron=tensors.whole.kron), 2 * kron_product),
         "Kronecker, backward": (backward(kron), 5 * kron_product),
         "LoRA, forward": (lambda: m2a_adapters(x, lora=[LoRA(a, b)]), 2 * lora_product),
         "LoRA, backward": (backward(lora), 4 * lora_product),
@@ -49,7 +49,7 @@ def test_beside_fastkron(device, in_turns, record):
     fastkron = pytest.importorskip("pyfastkron.fastkrontorch")
     case = Case(attributes=1, ids="alike", part="kron", training=False)
     tensors = Contenders(case, device, quick=True)
-    (term,) = tensors.kron
+    (term,) = tensors.whole.kron
     x, c, d = tensors.x.detach(), term.c.detach(), term.d.detach()
     flat, row = x.flatten(0, 1), d[term.ids[0]]
     steps = {

@@ -12,6 +12,7 @@ import transformers as hf
 
 import m2a
 from benchmarks.language_models import SMOLLM, llama
+from m2a.runs.backbone import DTYPES
 
 TARGETS = ["q_proj", "v_proj", "up_proj"]
 USERS, REQUESTS = 1_000_000, 64
@@ -65,10 +66,9 @@ def test_each_request_equals_generate_alone(graphs, device):
         assert alone[0, len(prompt) :].tolist() == text
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_throughput(dtype, graphs, device, in_turns, record):
+def test_throughput(precision, graphs, device, in_turns, record):
     """A call's time includes making its cache and its graphs. `step_ms` is that of one step of decoding."""
-    backbone, new_tokens = backbone_on(device, getattr(torch, dtype)), 64 if device.type == "cuda" else 12
+    backbone, new_tokens = backbone_on(device, DTYPES[precision]), 64 if device.type == "cuda" else 12
     prompts, ids, settings = workload(graphs, new_tokens)
     config = peft.LoraConfig(r=16, target_modules=TARGETS)
     rival = peft.get_peft_model(copy.deepcopy(backbone), config, autocast_adapter_dtype=False).eval()
@@ -89,9 +89,9 @@ def test_throughput(dtype, graphs, device, in_turns, record):
             serving("peft", rival),
         ]
     )
-    times = in_turns(steps, at_least=3)
+    times = in_turns(steps, at_least=9)
     step_ms = {name: round(torch.cat(each).median().item() * 1e3, 3) for name, each in paces.items()}
     rates = {name: round(REQUESTS * new_tokens / each["ms"] * 1e3, 1) for name, each in times.items()}
-    name = f"SmolLM2-135M in {dtype}, {REQUESTS} users, {new_tokens} new tokens{', CUDA graphs' * graphs}"
+    name = f"SmolLM2-135M, {REQUESTS} users, {new_tokens} new tokens, {precision}{', CUDA graphs' * graphs}"
     print(f"\n{name}: tokens a second {rates}, ms a step {step_ms}")
     record("serving", name, times=times, tokens_per_second=rates, step_ms=step_ms)

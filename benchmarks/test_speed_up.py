@@ -105,9 +105,9 @@ def test_step(name, sizes, rows, length, precision, device, in_turns, record):
     steps = {"m2a": ours(*given), "peft": rival(*given), "peft, compiled": rival(*given, compiled=True)}
     if device.type == "cuda":
         steps["peft, Liger"] = rival(*given, liger=True)
-    elif sizes is SMOLLM:
+    else:
         steps["peft, compiled, eager attention"] = rival(*given, compiled=True, attention="eager")
-    results = measure(steps, device, in_turns, 3 if sizes is TWO_LAYERS else 9)
+    results = measure(steps, device, in_turns, 5 if sizes is TWO_LAYERS else 21)
     record("speed_up", f"{name}, {rows}×{length}, {precision}", **results)
 
 
@@ -115,7 +115,7 @@ def test_parts(precision, device, in_turns, record):
     build = partial(ours, llama(SMOLLM, device, DTYPES[precision]), torch.randint(1000, 30000, (8, 64), device=device))
     steps = {"m2a": build()} | {f"Without `{name}`": build(without=[name]) for name in PARTS}
     steps |= {"Without `speed_up`": build(without=list(PARTS)), "With no ids": build(attributes={})}
-    record("parts", f"SmolLM2-135M, 8×64, {precision}", **measure(steps, device, in_turns, 9))
+    record("parts", f"SmolLM2-135M, 8×64, {precision}", **measure(steps, device, in_turns, 21))
 
 
 def test_ten_times_the_tokens(precision, device, in_turns, record):

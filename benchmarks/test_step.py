@@ -1,4 +1,4 @@
-"""Whole training steps: forward, backward and the optimiser, with a frozen backbone in fp32."""
+"""Whole training steps: forward, backward and the optimiser, with a frozen backbone and without `speed_up`."""
 
 import copy
 from unittest import mock
@@ -9,11 +9,12 @@ import torch
 import transformers as hf
 
 import m2a
+from benchmarks.language_models import SMOLLM, best_attention, llama
 from m2a.bench.memory import peak_bytes
 from m2a.bench.rivals import dense_kron
 from m2a.bench.steps import MINILM, YELP, bert, draw_ids, m2a_step, peft_bert_step, peft_step, reviews, stepper
 from m2a.data.labels import Labels
-from m2a.runs.backbone import load_classifier
+from m2a.runs.backbone import DTYPES, load_classifier
 from m2a.runs.fit import make_trainer
 from m2a.runs.preparing import model_config
 from m2a.runs.run import Run
@@ -24,13 +25,13 @@ from m2a_kernels.backends import reference
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
 
 
-def preset_step(preset, batch, folder, backend):
+def preset_step(preset, batch, folder, backend, precision):
     """Return what `m2a train` does for one batch, from masking to clipping and the update."""
     settings, tokenizer = PRESETS[preset], hf.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     config = model_config({name: list(map(str, range(count))) for name, count in YELP.items()}, settings)
-    model = m2a.get_m2a_model(load_classifier(str(folder), 5, torch.float32), config, backend=backend)
+    model = m2a.get_m2a_model(load_classifier(str(folder), 5, DTYPES[precision]), config, backend=backend)
     rows = [{"input_ids": [0], "attribute_ids": ids.tolist()} for ids in draw_ids(YELP, 1000)]
-    run = Run(model, tokenizer, None, Labels(), settings, "fp32")
+    run = Run(model, tokenizer, None, Labels(), settings, precision)
     trainer = make_trainer(run, Machine(progress=False), folder / "run", rows, None)
     optimizer = trainer.create_optimizer()
 
@@ -58,31 +59,18 @@ def peaks(steps, device):
     return {name: peak_bytes(step, device) for name, step in steps.items()}
 
 
-@pytest.mark.parametrize("rank", [128, 16])
-def test_minilm(rank, device, in_turns, record):
-    batch = reviews(device)
-    steps = {
-        "m2a": m2a_step(bert(MINILM, device), batch, YELP, rank=rank),
-        "peft": peft_bert_step(bert(MINILM, device), batch, rank),
-        "reference": m2a_step(bert(MINILM, device), batch, YELP, rank=rank, backend="reference"),
-        "dense": densely(m2a_step(bert(MINILM, device), batch, YELP, rank=rank, backend="reference")),
-    }
-    record(
-        "step", f"MiniLM, rank {rank}, one view", times=in_turns(steps, at_least=15), peak_bytes=peaks(steps, device)
-    )
-
-
 @pytest.mark.parametrize("preset", ["default", "paper"])
-def test_preset(preset, device, in_turns, record, tmp_path):
-    """The trainer's own step, on the same batch shape. PEFT's step is that of `test_minilm`, at the preset's rank."""
+def test_preset(preset, precision, device, in_turns, record, tmp_path):
+    """The trainer's own step, beside one pass of PEFT at the preset's rank."""
     hf.BertForMaskedLM(hf.BertConfig(**MINILM)).save_pretrained(tmp_path)  # The paper's recipe needs an LM head.
     batch = reviews(device)
     steps = {
-        "m2a": preset_step(preset, batch, tmp_path, "auto"),
-        "peft": peft_bert_step(bert(MINILM, device), batch, PRESETS[preset].rank),
-        "dense": densely(preset_step(preset, batch, tmp_path, "reference")),
+        "m2a": preset_step(preset, batch, tmp_path, "auto", precision),
+        "peft": peft_bert_step(best_attention(bert(MINILM, device, DTYPES[precision])), batch, PRESETS[preset].rank),
+        "dense": densely(preset_step(preset, batch, tmp_path, "reference", precision)),
     }
-    record("step", f"MiniLM, `--preset {preset}`", times=in_turns(steps), peak_bytes=peaks(steps, device))
+    name = f"MiniLM, `--preset {preset}`, {precision}"
+    record("step", name, times=in_turns(steps), peak_bytes=peaks(steps, device))
 
 
 @pytest.mark.parametrize(("model", "sizes", "storage"), [("MiniLM", MINILM, "projected"), ("tiny", TINY, "table")])
@@ -95,14 +83,14 @@ def test_a_million_ids(model, sizes, storage, device, in_turns, record):
     record("ids", f"{model}, `{storage}`", times=in_turns(steps, at_least=25), peak_bytes=peaks(steps, device))
 
 
-def test_smollm(device, in_turns, record):
-    backbone = hf.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M", dtype=torch.float32).to(device)
+def test_smollm(precision, device, in_turns, record):
+    backbone = best_attention(llama(SMOLLM, device, DTYPES[precision]))
     tokens = torch.randint(1000, 30000, (8, 64), device=device)
     batch, targets = {"input_ids": tokens, "labels": tokens}, ["q_proj", "v_proj", "up_proj"]
     config = peft.LoraConfig(r=16, target_modules=targets)
-    each = peft.get_peft_model(copy.deepcopy(backbone), config, adapter_name="0")
+    each = peft.get_peft_model(copy.deepcopy(backbone), config, adapter_name="0", autocast_adapter_dtype=False)
     for user in range(1, 8):
-        each.add_adapter(str(user), copy.copy(config))
+        each.add_adapter(str(user), copy.copy(config), autocast_adapter_dtype=False)
     adapters = [parameter for name, parameter in each.named_parameters() if "lora_" in name]
 
     def one_pass_each(model):
@@ -116,7 +104,8 @@ def test_smollm(device, in_turns, record):
         "peft": peft_step(backbone, batch | {"use_cache": False}, 16, targets),
         "peft, an adapter each": stepper(each, torch.optim.AdamW(adapters, lr=1e-4, fused=True), one_pass_each),
     }
-    record("step", "SmolLM2-135M, 8 users, 8×64, rank 16", times=in_turns(steps), peak_bytes=peaks(steps, device))
+    name = f"SmolLM2-135M, 8 users, 8×64, {precision}"
+    record("step", name, times=in_turns(steps), peak_bytes=peaks(steps, device))
 
 
 def test_decoding(device, in_turns, record):
@@ -132,7 +121,7 @@ def test_decoding(device, in_turns, record):
         "m2a": lambda: model.generate(**prompt, attribute_ids={"user": [3]}, **settings),
         "peft": lambda: rival.generate(**prompt, **settings),
     }
-    name = "SmolLM2-135M in bf16, no training: decoding 24 tokens for one user"
+    name = "SmolLM2-135M, decoding 24 tokens for one user, bf16"
     record("step", name, times=in_turns(steps, at_least=41), peak_bytes=peaks(steps, device))
 
 

@@ -17,7 +17,7 @@ import torch
 import transformers as hf
 
 import m2a
-from benchmarks.language_models import IDS, RANK, compile_blocks, with_ids, with_peft
+from benchmarks.language_models import IDS, RANK, best_attention, chunked_loss, compile_blocks, with_ids, with_peft
 from m2a.runs.backbone import DTYPES
 from m2a.runs.settings import DEFAULT_MODEL
 from m2a.training import M2ACollator, M2ATrainer
@@ -58,11 +58,15 @@ def our_language_model(rows, folder, precision):
     return our_trainer(with_ids(language_model(precision), {"author": IDS}), LANGUAGE_MODEL, rows, args)
 
 
-def sft(rows, folder, precision, *, flattened=False, compiled=False):
+def as_loaded(backbone):
+    return backbone
+
+
+def sft(rows, folder, precision, *, attention=best_attention, flattened=False, compiled=False):
     import datasets
     import trl
 
-    model = with_peft(language_model(precision))
+    model = with_peft(attention(language_model(precision)))
     args = trl.SFTConfig(
         **arguments(folder, precision, SENTENCES, grouped=not flattened),
         padding_free=flattened,
@@ -78,6 +82,26 @@ def sft(rows, folder, precision, *, flattened=False, compiled=False):
     )
 
 
+class ChunkedTrainer(hf.Trainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        return chunked_loss(model, inputs["input_ids"], inputs["attention_mask"])
+
+
+def plain_trainer(rows, folder, precision, *, kind=hf.Trainer):
+    """It computes the logits once, where TRL's loss computes them twice to save memory."""
+    model, tokenizer = (
+        with_peft(best_attention(language_model(precision))),
+        hf.AutoTokenizer.from_pretrained(LANGUAGE_MODEL),
+    )
+    tokenizer.pad_token = tokenizer.eos_token
+    return kind(
+        compile_blocks(model, dynamic=True),
+        hf.TrainingArguments(**arguments(folder, precision, SENTENCES, grouped=True)),
+        train_dataset=[{"input_ids": row["input_ids"]} for row in rows],
+        data_collator=hf.DataCollatorForLanguageModeling(tokenizer, mlm=False),
+    )
+
+
 def classifier(precision):
     config = hf.AutoConfig.from_pretrained(DEFAULT_MODEL, num_labels=5)
     return hf.AutoModelForSequenceClassification.from_config(config, dtype=DTYPES[precision])
@@ -89,11 +113,11 @@ def our_classifier(rows, folder, precision):
     return our_trainer(m2a.get_m2a_model(classifier(precision), config), DEFAULT_MODEL, rows, args)
 
 
-def peft_classifier(rows, folder, precision, *, compiled=False):
+def peft_classifier(rows, folder, precision, *, attention=best_attention, compiled=False):
     """It adapts and trains the modules that M2A does by default."""
     targets, head = ["query", "value", "intermediate.dense"], ["classifier", "pooler"]
     config = peft.LoraConfig(r=RANK, target_modules=targets, modules_to_save=head)
-    model = peft.get_peft_model(classifier(precision), config, autocast_adapter_dtype=False)
+    model = peft.get_peft_model(attention(classifier(precision)), config, autocast_adapter_dtype=False)
     return hf.Trainer(
         compile_blocks(model, dynamic=True) if compiled else model,
         hf.TrainingArguments(**arguments(folder, precision, REVIEWS, grouped=True), label_names=["labels"]),
@@ -185,9 +209,11 @@ def test_language_model(precision, sample, steps, benchmark, record, tmp_path):
     _, rows = sample("sotu", LANGUAGE_MODEL, "author", SENTENCES)
     contenders = {
         "m2a": our_language_model,
-        "peft": sft,
+        "peft": partial(sft, attention=as_loaded),
         "peft, compiled": partial(sft, compiled=True),
         "peft, compiled, no padding": partial(sft, compiled=True, flattened=True),
+        "peft, Trainer, compiled": plain_trainer,
+        "peft, Trainer, compiled, chunked loss": partial(plain_trainer, kind=ChunkedTrainer),
     }
     results = benchmark.pedantic(race, (contenders, rows, steps, tmp_path, precision))
     record("trainers", f"SmolLM2-135M, `sotu`, {steps} steps of {SENTENCES} sentences, {precision}", **results)
@@ -198,7 +224,8 @@ def test_classifier(precision, sample, steps, benchmark, record, tmp_path):
     rows = [row | {"labels": stars - 1} for row, stars in zip(rows, table["stars"].tolist(), strict=True)]
     contenders = {
         "m2a": our_classifier,
-        "peft": peft_classifier,
+        "peft": partial(peft_classifier, attention=as_loaded),
+        "peft, best attention": peft_classifier,
         "peft, compiled": partial(peft_classifier, compiled=True),
     }
     results = benchmark.pedantic(race, (contenders, rows, steps, tmp_path, precision))
