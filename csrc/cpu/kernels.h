@@ -13,6 +13,7 @@ namespace {
 #include "multiply.h"
 #endif
 #include "operands.h"
+#include "gemm_parts.h"
 #if M2A_TILES
 #include "tile_strips.h"
 #else

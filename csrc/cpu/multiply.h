@@ -7,7 +7,9 @@ template <int kRows, int kVectors>
 M2A_INLINE void multiply_tile(const Product& product, const Word* left, const Word* right, float* out, int64_t cols,
                               Ahead& ahead) {
   Vec sums[kRows][kVectors];
-  M2A_UNROLL for (int i = 0; i < kRows; ++i) { M2A_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{}; }
+  M2A_UNROLL for (int i = 0; i < kRows; ++i) {
+    M2A_UNROLL for (int j = 0; j < kVectors; ++j) sums[i][j] = Vec{};
+  }
   const int64_t left_row = product.left.row, left_step = product.left.step, right_step = product.right.step;
   // Loops that run at least once let the compiler keep the sums in registers from start to end.
   int64_t groups = product.groups;
