@@ -89,10 +89,8 @@ class ChunkedTrainer(hf.Trainer):
 
 def plain_trainer(rows, folder, precision, *, kind=hf.Trainer):
     """It computes the logits once, where TRL's loss computes them twice to save memory."""
-    model, tokenizer = (
-        with_peft(best_attention(language_model(precision))),
-        hf.AutoTokenizer.from_pretrained(LANGUAGE_MODEL),
-    )
+    model = with_peft(best_attention(language_model(precision)))
+    tokenizer = hf.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
     tokenizer.pad_token = tokenizer.eos_token
     return kind(
         compile_blocks(model, dynamic=True),
