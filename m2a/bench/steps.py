@@ -75,12 +75,11 @@ def m2a_step(
     batch: Batch,
     attributes: Mapping[str, int],
     ids: Tensor | None = None,
-    backend: str = "auto",
     sped_up: bool = False,
     **options: Any,
 ) -> Step:
     """Without `ids`, each step draws new ones, so that a large table's rows are not in the cache."""
-    model = m2a.get_m2a_model(backbone, m2a.M2AConfig(attributes=attributes, **options), backend=backend)
+    model = m2a.get_m2a_model(backbone, m2a.M2AConfig(attributes=attributes, **options))
     if sped_up:
         m2a.speed_up(model, without="blocks")  # PEFT's step is not compiled either.
 
