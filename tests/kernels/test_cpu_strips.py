@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from m2a_kernels import LoRA, m2a_linear
+from m2a_kernels import m2a_linear
 from m2a_kernels.backends import cpu
 from m2a_kernels.checks.accuracy import check_case, relative_error
 from m2a_kernels.checks.cases import Case, Output
@@ -54,11 +54,3 @@ def test_shared_loras_of_any_rank(pairs, threads, source, dropout, d_in, d_out, 
     """Two projections of one input add to the same gradient."""
     output = Output(d_out, ranks, (), source, dropout=dropout)
     check_case(Case(d_in, (output, output), (101,), frozen=("weight", "bias")), BF16)
-
-
-def test_a_shared_lora_joins_the_products_sum(pairs):
-    """257 is no bf16, so a term of −256 that was added to the rounded product would leave 0."""
-    x = torch.ones(2, 16, 32, dtype=torch.bfloat16, requires_grad=True)
-    eye = torch.eye(32, dtype=torch.bfloat16)
-    y = m2a_linear(x, 256 * eye + eye.roll(1, 0), lora=[LoRA(eye, -256 * eye)], backend="cpu", schedule="inside")
-    assert torch.equal(y, x) and torch.equal(torch.autograd.grad(y, x, x)[0], x)

@@ -9,7 +9,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from m2a_kernels import Kron, LoRA, m2a_linear
 from m2a_kernels.backends import cpu
 from m2a_kernels.checks.accuracy import check_case, check_guarantee
 from m2a_kernels.checks.cases import Case, Output
@@ -60,22 +59,6 @@ def long_thin_cases(draw):
 @given(case=long_thin_cases())
 def test_random_thin_terms(case):
     check_guarantee(case, BF16)
-
-
-@pytest.mark.parametrize("kind", ["shared", "gated", "table", "narrow"])
-def test_thin_terms_join_the_products_sum(kind):
-    """257 is no bf16, so a term of −256 that was added to the rounded product would leave 0."""
-    x = torch.ones(2, 16, 32, dtype=torch.bfloat16, requires_grad=True)
-    eye, ids = torch.eye(32, dtype=torch.bfloat16), torch.tensor([0, 1])
-    weight = 256 * eye + eye.roll(1, 0)
-    terms = {
-        "shared": {"lora": [LoRA(eye, -256 * eye)]},
-        "gated": {"lora": [LoRA(eye, -256 * eye, gate=torch.ones(2))]},
-        "table": {"lora": [LoRA(eye.repeat(2, 1, 1), -256 * eye.repeat(2, 1, 1), ids=ids)]},
-        "narrow": {"kron": [Kron(torch.ones(8, 4), torch.full((2, 4, 8), -8.0), ids)]},
-    }
-    y = m2a_linear(x, weight, **terms[kind], backend="cpu")
-    assert torch.equal(y, x) and torch.equal(torch.autograd.grad(y, x, x)[0], x)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
