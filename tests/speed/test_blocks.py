@@ -8,23 +8,28 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
-from support.compiled_blocks import assert_same_step, batch, compiled_calls, graphs, only, pair, step, use_compiler
+from support.compiled_blocks import (
+    EVERYWHERE,
+    assert_same_step,
+    batch,
+    compiled_calls,
+    graphs,
+    layers,
+    only,
+    pair,
+    step,
+    use_compiler,
+)
 from support.tiny_models import randomise, tiny_model, tokens
 from support.wrapped_models import ATTRIBUTES, IDS, assert_same, gradients, wrapped
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import m2a
-from m2a.bench.memory import saved_bytes
 from m2a.speed.blocks import compat
 
 exhaustive = pytest.mark.exhaustive
-EVERYWHERE = {"coarse_targets": "all-linear", "storage": "projected"}
 
 
 @pytest.fixture(autouse=True)
@@ -41,10 +46,6 @@ def compiled():
         assert_same_step(fast, plain, 4, 4)  # Sizes that are equal by chance must not be tied.
         assert len(graphs) == 1
     return fast, plain
-
-
-def layers(model):
-    return model.backbone.model.layers
 
 
 def test_new_sizes_need_no_new_compilation(compiled):
@@ -281,60 +282,6 @@ def test_what_stands_in_the_way_is_named(monkeypatch):
         assert compat.has_cpp_compiler()
 
 
-def with_dropout(family, task, **settings):
-    rates = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.2, "attention_dropout": 0.2}
-    torch.manual_seed(1)
-    config = m2a.M2AConfig(**{"attributes": ATTRIBUTES, "rank": 2, "dropout": 0.2, **settings})
-    return randomise(m2a.get_m2a_model(tiny_model(family, task, **rates), config)).train()
-
-
-@pytest.mark.parametrize(
-    ("family", "task"), [("bert", "classification"), pytest.param("llama", "clm", marks=exhaustive)]
-)
-def test_inductor_draws_the_same_masks_saves_less_and_changes_no_setting(monkeypatch, family, task):
-    from torch._dynamo import config as dynamo
-    from torch._functorch import config as autograd
-    from torch._inductor import config as inductor
-
-    use_compiler(monkeypatch, "inductor")
-    before = [config.get_config_copy() for config in (dynamo, autograd, inductor, torch.compiler.config)]
-    fast, plain = (with_dropout(family, task, coarse_targets="all-linear") for _ in range(2))
-    only(fast, "blocks")
-    given = batch(fast, 4, 9)
-    expected = step(plain, given)
-    # A key's bias has no effect, and in some runs neither has a part of its adapter. Their gradients are noise.
-    assert_same(*(torch.cat([g.flatten() for g in each.values()]) for each in (step(fast, given), expected)))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        given = batch(fast, 3, 5)
-        sizes = [saved_bytes(functools.partial(model, **given), list(model.parameters())) for model in (fast, plain)]
-        assert sizes[0] < 0.8 * sizes[1]
-        loss, weight = fast(**given).loss, next(p for name, p in fast.named_parameters() if "coarse_a" in name)
-        assert torch.equal(*(torch.autograd.grad(loss, weight, retain_graph=True)[0] for _ in range(2)))
-        with torch.autograd.profiler.profile() as profile:
-            step(fast, given)
-        called = {event.name for event in profile.function_events if event.name.startswith("m2a::")}
-        assert called == {"m2a::bare_forward", "m2a::bare_backward"}
-    assert [config.get_config_copy() for config in (dynamo, autograd, inductor, torch.compiler.config)] == before
-
-
-@exhaustive
-def test_no_output_of_a_norm_or_an_activation_is_saved(monkeypatch):
-    use_compiler(monkeypatch, "inductor")
-    fast = pair(dtype=torch.bfloat16, **EVERYWHERE)[0]
-    widths = []
-
-    def note(tensor):
-        if tensor.numel() % 55 == 0 and tensor.dtype == torch.bfloat16:
-            widths.append(tensor.numel() // 55)
-        return tensor
-
-    step(fast, batch(fast))
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        fast(**batch(fast, 5, 11))
-    # In each of two blocks: gate and up; and the two norms' inputs, the query and attention's output.
-    assert widths.count(40) == 2 * 2 and widths.count(24) <= 2 * 4 + 1
-
-
 @exhaustive
 @pytest.mark.parametrize(
     ("family", "task", "settings"),
@@ -383,64 +330,3 @@ def test_a_batch_with_no_hidden_id_needs_no_version_of_its_own():
             optimizer.zero_grad()
     assert len(graphs) == 1
     assert_same(fast.state_dict(), plain.state_dict())
-
-
-@pytest.mark.parametrize(
-    ("reentrant", "compiler"),
-    [
-        pytest.param(False, "m2a_counting_aot", marks=exhaustive),
-        pytest.param(True, "m2a_counting_aot", marks=exhaustive),
-        pytest.param(False, "inductor", marks=exhaustive),
-    ],
-)
-def test_the_checkpointing_of_transformers(monkeypatch, reentrant, compiler):
-    use_compiler(monkeypatch, compiler)
-    fast, plain = (with_dropout("llama", "clm", id_dim=4, **EVERYWHERE) for _ in range(2))
-    only(fast, "projections", "blocks")
-    only(plain, "projections")
-    fast.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert compiled_calls(lambda: assert_same_step(fast, plain)) >= 2
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same_step(fast, plain, 3, 9)
-    assert len(graphs) == (compiler != "inductor")
-    given = batch(fast, 12, 40)  # The generator's state is saved for each mask, and would outweigh a small batch.
-    sizes = [saved_bytes(functools.partial(each, **given), list(each.parameters())) for each in (fast, plain)]
-    assert sizes[0] < 0.4 * sizes[1]
-
-
-@exhaustive
-@pytest.mark.parametrize("what", ["model", "blocks"])
-def test_a_users_own_compile_takes_over(what):
-    fast, plain = pair(**EVERYWHERE)
-    torch.compiler.reset()
-    for module in [fast] if what == "model" else layers(fast):
-        module.compile(fullgraph=True, backend="eager")
-    assert compiled_calls(lambda: assert_same_step(fast, plain)) == (1 if what == "model" else 2)
-    assert not graphs
-
-
-@exhaustive
-@pytest.mark.parametrize("way", ["ddp", "fsdp", "fsdp first"])
-def test_ddp_and_fsdp2(monkeypatch, tmp_path, way):
-    use_compiler(monkeypatch, "m2a_counting_aot")
-    fast, plain = (wrapped("llama", "clm", **EVERYWHERE).train() for _ in range(2))
-    dist.init_process_group("gloo", f"file://{tmp_path / 'store'}", rank=0, world_size=1)
-    try:
-        runner, mesh = fast, init_device_mesh("cpu", (1,))
-        if way != "fsdp first":
-            only(fast, "projections", "blocks")
-        if way == "ddp":
-            runner = torch.nn.parallel.DistributedDataParallel(fast, bucket_cap_mb=1e-4)
-        else:
-            for module in [*layers(fast), fast.backbone]:
-                fully_shard(module, mesh=mesh)
-            assert only(fast, "projections", "blocks")["blocks"].applied
-        for given in (batch(fast), batch(fast, 3, 9)):
-            assert compiled_calls(lambda given=given: runner(**given).loss.backward()) == 2
-            plain(**given).loss.backward()
-        found = {name: g.full_tensor() if isinstance(g, DTensor) else g for name, g in gradients(fast).items()}
-        assert_same(found, gradients(plain))
-        assert len(graphs) == 1
-        assert not any("forward" in vars(module) for module in fast.merge(attribute_ids=IDS[0]).modules())
-    finally:
-        dist.destroy_process_group()

@@ -1,13 +1,14 @@
 """A compiler that counts, and pairs of models of which one has its blocks compiled."""
 
 import torch
-from support.tiny_models import tokens
-from support.wrapped_models import IDS, LABELS, assert_same, gradients, wrapped
+from support.tiny_models import randomise, tiny_model, tokens
+from support.wrapped_models import ATTRIBUTES, IDS, LABELS, assert_same, gradients, wrapped
 from torch._dynamo import lookup_backend, register_backend
 
 import m2a
 from m2a.speed.parts import PARTS
 
+EVERYWHERE = {"coarse_targets": "all-linear", "storage": "projected"}
 graphs = []
 
 
@@ -44,6 +45,17 @@ def pair(family="llama", task="clm", parts=("projections", "blocks"), **settings
     report = only(fast, *parts)
     assert report["blocks"].applied, report
     return fast, plain
+
+
+def with_dropout(family, task, **settings):
+    rates = {"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.2, "attention_dropout": 0.2}
+    torch.manual_seed(1)
+    config = m2a.M2AConfig(**{"attributes": ATTRIBUTES, "rank": 2, "dropout": 0.2, **settings})
+    return randomise(m2a.get_m2a_model(tiny_model(family, task, **rates), config)).train()
+
+
+def layers(model):
+    return model.backbone.model.layers
 
 
 def batch(model, rows=4, length=7):
